@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.25)
+project(twinmoe LANGUAGES CXX)
+
+set(TWINMOE_ARCHS all CACHE STRING "GPU architectures such as \"80;90a\", or all, or none")
+set(TWINMOE_FORMATS all CACHE STRING "Weight formats to build GPU kernels for, or all")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+function(find_python_package variable name)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+
+find_python_package(jaxlib_folder jaxlib)
+find_python_package(nanobind_folder nanobind)
+find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder}/cmake NO_DEFAULT_PATH)
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
+add_library(twinmoe SHARED api/ops.cpp api/xla_ffi.cpp ${cpu_sources})
+target_include_directories(twinmoe PUBLIC .)
+target_include_directories(twinmoe SYSTEM PRIVATE ${jaxlib_folder}/include)
+target_compile_options(twinmoe PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+# Keep the static CUDA runtime's symbols apart from the frameworks' own.
+target_link_options(twinmoe PRIVATE LINKER:--exclude-libs,ALL)
+find_package(Threads REQUIRED)
+target_link_libraries(twinmoe PRIVATE Threads::Threads)
+
+include(cuda.cmake)
+
+nanobind_add_module(_native api/module.cpp)
+target_link_libraries(_native PRIVATE twinmoe)
+set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN)
+
+install(TARGETS twinmoe _native LIBRARY DESTINATION twinmoe)

@@ -1,0 +1,86 @@
+// Reads a TwinmoeCall's arrays and options by name.
+#pragma once
+
+#include <charconv>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "api/twinmoe.h"
+#include "formats/scalars.h"
+
+namespace twinmoe {
+
+// An operand that was not given has no data.
+struct Array {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  const int64_t* shape = nullptr;
+
+  operator Values() const { return {data, dtype}; }
+};
+
+class Call {
+ public:
+  explicit Call(const TwinmoeCall& call) : call_(call) {}
+
+  Array optional_array(std::string_view name) const {
+    std::string_view names = call_.names;
+    for (const TwinmoeArray* array = call_.arrays; !names.empty(); ++array) {
+      if (take_word(names) != name) continue;
+      if (reinterpret_cast<uintptr_t>(array->data) % 16 != 0) {
+        throw std::invalid_argument(std::string(name) + " must be aligned to 16 bytes");
+      }
+      return {array->data, parse_dtype(array->dtype), array->shape};
+    }
+    return {};
+  }
+
+  Array array(std::string_view name) const {
+    const Array found = optional_array(name);
+    if (!found.shape) throw std::invalid_argument("missing array " + std::string(name));
+    return found;
+  }
+
+  // Empty where the option is None.
+  std::string_view text(std::string_view name) const {
+    for (std::string_view options = call_.options; !options.empty();) {
+      const std::string_view option = take_word(options);
+      if (option.substr(0, option.find('=')) == name) return option.substr(name.size() + 1);
+    }
+    return {};
+  }
+
+  // Zero where the option is None.
+  template <class Number = int>
+  Number number(std::string_view name) const {
+    const std::string_view digits = text(name);
+    Number value = 0;
+    if (!digits.empty() &&
+        std::from_chars(digits.begin(), digits.end(), value).ptr != digits.end()) {
+      throw std::invalid_argument(std::string(name) + " cannot be " + std::string(digits));
+    }
+    return value;
+  }
+
+ private:
+  static std::string_view take_word(std::string_view& words) {
+    const std::string_view word = words.substr(0, words.find(' '));
+    words.remove_prefix(word.size() + (word.size() < words.size()));
+    return word;
+  }
+
+  static Dtype parse_dtype(std::string_view name) {
+    if (name == "bfloat16") return Dtype::kBfloat16;
+    if (name == "float16") return Dtype::kFloat16;
+    if (name == "float32") return Dtype::kFloat32;
+    if (name == "int32") return Dtype::kInt32;
+    if (name == "int64") return Dtype::kInt64;
+    if (name == "uint8") return Dtype::kUint8;
+    throw std::invalid_argument("unsupported dtype " + std::string(name));
+  }
+
+  const TwinmoeCall& call_;
+};
+
+}  // namespace twinmoe

@@ -1,0 +1,82 @@
+// twinmoe._native: the C ABI for Python. It takes plain addresses, which cost far less per call
+// than array objects.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "api/twinmoe.h"
+
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using Spec = std::pair<std::vector<int64_t>, std::string>;
+
+void check(const char* error) {
+  if (error) throw std::runtime_error(error);
+}
+
+// Everything about a call but its addresses.
+class Call {
+ public:
+  Call(std::string op, std::string names, std::string options, std::vector<Spec> specs)
+      : op_(op), names_(names), options_(options), specs_(specs) {
+    for (const auto& [shape, dtype] : specs_) {
+      if (shape.size() > TWINMOE_MAX_RANK) throw std::invalid_argument("too many axes");
+      arrays_.push_back({nullptr, dtype.c_str(), static_cast<int64_t>(shape.size()), {}});
+      std::copy(shape.begin(), shape.end(), arrays_.back().shape);
+    }
+    arrays_.push_back({nullptr, "uint8", 1, {}});
+    const TwinmoeCall call = describe(arrays_, TWINMOE_CPU, 0);
+    check(twinmoe_scratch_bytes(&call, &arrays_.back().shape[0]));
+  }
+
+  Call(const Call&) = delete;  // arrays_ points into specs_
+
+  int64_t scratch_bytes() const { return arrays_.back().shape[0]; }
+
+  void run(const std::vector<uintptr_t>& addresses, int64_t device, uintptr_t stream) const {
+    if (addresses.size() != arrays_.size()) throw std::invalid_argument("one address per array");
+    std::vector<TwinmoeArray> arrays = arrays_;
+    for (size_t i = 0; i < arrays.size(); ++i)
+      arrays[i].data = reinterpret_cast<void*>(addresses[i]);
+    const TwinmoeCall call = describe(arrays, device, stream);
+    nb::gil_scoped_release unlocked;
+    check(twinmoe_run(&call));
+  }
+
+ private:
+  TwinmoeCall describe(const std::vector<TwinmoeArray>& arrays, int64_t device,
+                       uintptr_t stream) const {
+    return {op_.c_str(),      names_.c_str(), arrays.data(),
+            options_.c_str(), device,         reinterpret_cast<void*>(stream)};
+  }
+
+  std::string op_, names_, options_;
+  std::vector<Spec> specs_;
+  std::vector<TwinmoeArray> arrays_;
+};
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // The frameworks' registries keep cached calls alive past interpreter shutdown.
+  nb::set_leak_warnings(false);
+  nb::class_<Call>(module, "Call")
+      .def(nb::init<std::string, std::string, std::string, std::vector<Spec>>(), "op"_a, "arrays"_a,
+           "options"_a, "specs"_a)
+      .def("scratch_bytes", &Call::scratch_bytes)
+      .def("run", &Call::run);
+  module.def("cuda_architectures", twinmoe_cuda_architectures);
+  module.def(
+      "xla_handler", [](bool cuda) { return nb::capsule(twinmoe_xla_handler(cuda)); }, "cuda"_a);
+  module.def("xla_api_version", [] {
+    std::pair<int, int> version;
+    twinmoe_xla_api_version(&version.first, &version.second);
+    return version;
+  });
+}

@@ -1,0 +1,90 @@
+// XLA FFI handlers. They only translate buffers and attributes for the C ABI.
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "api/twinmoe.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace {
+
+namespace ffi = xla::ffi;
+
+const char* dtype_name(ffi::DataType type) {
+  switch (type) {
+    case ffi::BF16:
+      return "bfloat16";
+    case ffi::F16:
+      return "float16";
+    case ffi::F32:
+      return "float32";
+    case ffi::S32:
+      return "int32";
+    case ffi::S64:
+      return "int64";
+    case ffi::U8:
+      return "uint8";
+    default:
+      return "of this XLA buffer";
+  }
+}
+
+ffi::Error run(int32_t device, void* stream, ffi::RemainingArgs operands,
+               ffi::RemainingRets results, std::string_view op, std::string_view names,
+               std::string_view options) {
+  std::vector<TwinmoeArray> arrays;
+  for (size_t i = 0; i < operands.size() + results.size(); ++i) {
+    const ffi::AnyBuffer buffer = i < operands.size()
+                                      ? *operands.get<ffi::AnyBuffer>(i)
+                                      : **results.get<ffi::AnyBuffer>(i - operands.size());
+    const auto shape = buffer.dimensions();
+    if (shape.size() > TWINMOE_MAX_RANK) return ffi::Error::InvalidArgument("too many axes");
+    arrays.push_back({buffer.untyped_data(),
+                      dtype_name(buffer.element_type()),
+                      static_cast<int64_t>(shape.size()),
+                      {}});
+    std::copy(shape.begin(), shape.end(), arrays.back().shape);
+  }
+  const std::string op_text(op), names_text(names), options_text(options);
+  const TwinmoeCall call{
+      op_text.c_str(), names_text.c_str(), arrays.data(), options_text.c_str(), device, stream};
+  const char* error = twinmoe_run(&call);
+  return error ? ffi::Error::Internal(error) : ffi::Error::Success();
+}
+
+template <class Binding>
+auto with_call(Binding binding) {
+  return std::move(binding)
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("op")
+      .template Attr<std::string_view>("arrays")
+      .template Attr<std::string_view>("options");
+}
+
+constexpr auto kRunOnCpu = [](auto... call) { return run(TWINMOE_CPU, nullptr, call...); };
+
+XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* frame) {
+  static auto* handler = with_call(ffi::Ffi::Bind()).To(kRunOnCpu).release();
+  return handler->Call(frame);
+}
+
+// No op allocates, synchronizes or reads device memory on the host, so XLA may record them.
+XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
+  static auto* handler =
+      with_call(ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>())
+          .To(run, {ffi::Traits::kCmdBufferCompatible})
+          .release();
+  return handler->Call(frame);
+}
+
+}  // namespace
+
+void* twinmoe_xla_handler(int cuda) {
+  return reinterpret_cast<void*>(cuda ? cuda_handler : cpu_handler);
+}
+
+void twinmoe_xla_api_version(int* major, int* minor) {
+  *major = XLA_FFI_API_MAJOR;
+  *minor = XLA_FFI_API_MINOR;
+}

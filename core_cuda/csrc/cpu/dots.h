@@ -1,0 +1,20 @@
+// Float32 dot products in a fixed order, whichever rows are computed beside them.
+#pragma once
+
+// x86-64 guarantees only SSE2, so the hot loops are also built for AVX2 and picked at load time.
+#if defined(__x86_64__) && !defined(__clang__)
+#define TWINMOE_CPU_CLONES __attribute__((flatten, target_clones("arch=x86-64-v3", "default")))
+#else
+#define TWINMOE_CPU_CLONES
+#endif
+
+namespace twinmoe::cpu {
+
+constexpr int kVectorWidth = 8;
+constexpr int kDotRows = 4;
+
+// sums[t][r] = inputs[t] . weights[r]. Rows are `length` long, a multiple of kVectorWidth.
+void dot_rows(const float* weights, const float* inputs, int tokens, int length,
+              float (*sums)[kDotRows]);
+
+}  // namespace twinmoe::cpu

@@ -1,0 +1,67 @@
+// The expert layer on the CPU: the GPU's stages, narrowing at the same points.
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/project.h"
+
+namespace twinmoe::cpu {
+namespace {
+
+void group(const MoeProblem& problem, const Grouping& grouping) {
+  const Routing& routing = problem.routing;
+  std::vector<int> counts(routing.experts), next_row(routing.experts);
+  for (int slot = 0; slot < problem.slots(); ++slot) {
+    if (const int expert = routing.expert(slot); expert >= 0) ++counts[expert];
+  }
+  int rows = 0, blocks = 0;
+  for (int expert = 0; expert < routing.experts; ++expert) {
+    next_row[expert] = rows;
+    for (int done = 0; done < counts[expert]; done += kBlockRows) {
+      grouping.blocks[blocks++] = {expert, rows + done,
+                                   std::min(kBlockRows, counts[expert] - done)};
+    }
+    rows += counts[expert];
+  }
+  *grouping.block_count = blocks;
+  for (int slot = 0; slot < problem.slots(); ++slot) {
+    const int expert = routing.expert(slot), row = expert < 0 ? -1 : next_row[expert]++;
+    grouping.slot_rows[slot] = row;
+    if (row < 0) continue;
+    grouping.row_tokens[row] = slot / routing.top_k;
+    grouping.row_weights[row] = routing.weight(slot);
+  }
+}
+
+template <class T>
+void combine(const MoeProblem& problem, const int* slot_rows, const T* routed) {
+  const int64_t hidden = problem.hidden(), top_k = problem.routing.top_k;
+  parallel_for(problem.tokens, hidden * top_k, [&](int64_t begin, int64_t end) {
+    std::vector<float> sums;
+    const auto add = [&](const T* row) {
+      for (int i = 0; i < hidden; ++i) sums[i] += widen(row[i]);
+    };
+    for (int64_t token = begin; token < end; ++token) {
+      sums.assign(hidden, 0);
+      for (int64_t slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
+        if (slot_rows[slot] >= 0) add(routed + slot_rows[slot] * hidden);
+      }
+      if (problem.addend) add(static_cast<const T*>(problem.addend) + token * hidden);
+      std::transform(sums.begin(), sums.end(), static_cast<T*>(problem.y) + token * hidden,
+                     narrow<T>);
+    }
+  });
+}
+
+}  // namespace
+
+void run(const MoeProblem& problem) {
+  const marlin::Workspace workspace(problem);
+  group(problem, workspace.grouping);
+  project(workspace.gate_up, workspace.grouping, problem.dtype);
+  project(workspace.down, workspace.grouping, problem.dtype);
+  with_half_type(problem.dtype, [&]<class T>(T) {
+    combine(problem, workspace.grouping.slot_rows, static_cast<const T*>(workspace.down.output));
+  });
+}
+
+}  // namespace twinmoe::cpu

@@ -1,0 +1,90 @@
+// The router on the CPU.
+#include <algorithm>
+#include <vector>
+
+#include "cpu/dots.h"
+#include "cpu/parallel.h"
+#include "routing/scoring.h"
+
+namespace twinmoe::cpu {
+namespace {
+
+constexpr int kTokensAtOnce = 48;
+
+void widen_rows(Values values, int64_t first, int rows, int width, float* wide) {
+  with_float_type(values.dtype, [&]<class T>(T) {
+    const T* source = values.as<T>() + first * width;
+    for (int i = 0; i < rows * width; ++i) wide[i] = widen(source[i]);
+  });
+}
+
+void compute_logits(const RouteProblem& problem, int64_t first, int tokens) {
+  std::vector<float> inputs(tokens * problem.hidden), weights(kDotRows * problem.hidden);
+  widen_rows(problem.x, first, tokens, problem.hidden, inputs.data());
+  float sums[kTokensAtOnce][kDotRows];
+  for (int expert = 0; expert < problem.experts; expert += kDotRows) {
+    const int rows = std::min(kDotRows, problem.experts - expert);
+    widen_rows(problem.weight, expert, rows, problem.hidden, weights.data());
+    dot_rows(weights.data(), inputs.data(), tokens, problem.hidden, sums);
+    for (int t = 0; t < tokens; ++t) {
+      std::copy_n(sums[t], rows, problem.logits + (first + t) * problem.experts + expert);
+    }
+  }
+}
+
+void turn_into_scores(const RouteProblem& problem, float* logits) {
+  float* const end = logits + problem.experts;
+  if (!problem.softmax) {
+    std::transform(logits, end, logits, sigmoid);
+    return;
+  }
+  float largest = -INFINITY, total = 0;
+  for (float* at = logits; at < end; ++at) largest = std::fmax(largest, *at);
+  for (float* at = logits; at < end; ++at) total += * at = relative_exp(*at, largest);
+  for (float* at = logits; at < end; ++at) *at /= total;
+}
+
+// Ties go to the lower index.
+int take_best(std::vector<Merit>& merits) {
+  const auto best = std::max_element(merits.begin(), merits.end());
+  *best = kExcluded;
+  return best - merits.begin();
+}
+
+void choose(const RouteProblem& problem, int64_t token) {
+  float* scores = problem.logits + token * problem.experts;
+  turn_into_scores(problem, scores);
+
+  std::vector<Merit> groups(problem.groups), experts(problem.experts, kExcluded);
+  for (int group = 0; group < problem.groups; ++group) {
+    groups[group] = group_merit(problem, scores, group);
+  }
+  const int size = problem.experts / problem.groups;
+  for (int i = 0; i < problem.top_groups; ++i) {
+    const int first = take_best(groups) * size;
+    for (int expert = first; expert < first + size; ++expert) {
+      experts[expert] = merit(biased_score(problem, scores[expert], expert));
+    }
+  }
+
+  int32_t* ids = problem.ids + token * problem.top_k;
+  float total = 0;
+  for (int i = 0; i < problem.top_k; ++i) total += scores[ids[i] = take_best(experts)];
+  for (int i = 0; i < problem.top_k; ++i) {
+    problem.weights[token * problem.top_k + i] = final_weight(problem, scores[ids[i]], total);
+  }
+}
+
+}  // namespace
+
+void run(const RouteProblem& problem) {
+  parallel_for(problem.tokens, problem.experts * problem.hidden / 8,
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t first = begin; first < end; first += kTokensAtOnce) {
+                   compute_logits(problem, first, std::min<int64_t>(kTokensAtOnce, end - first));
+                 }
+                 for (int64_t token = begin; token < end; ++token) choose(problem, token);
+               });
+}
+
+}  // namespace twinmoe::cpu

@@ -1,0 +1,90 @@
+// The packed layout: weights in the order that tensor cores take them.
+//
+// A matrix of N outputs by K inputs is padded with zeros to 64 x 64 squares. A panel, 64 outputs by
+// all inputs, is contiguous, so it streams in long runs:
+//
+//   codes   [expert][panel][square][strip: 4][piece][lane: 32][16 bytes]
+//   scales  [expert][panel][group][row: 64]
+//
+// A strip is 16 rows of a square: four 16 x 16 fragments of the wide operand of mma.sync and wgmma
+// alike. Each lane takes its 32 values of a strip in 16-byte pieces, free of bank conflicts.
+//
+// The hardware gives lane l the rows l/4 and l/4 + 8 of a fragment, but which outputs those are is
+// ours to choose. Strip s holds rows 8 * (l/4) + 2s and the next, so that over the strips a lane
+// owns 8 consecutive outputs: it loads their scales and stores their results as one vector.
+#pragma once
+
+#include "formats/scalars.h"
+
+namespace twinmoe {
+
+constexpr int kSquare = 64;
+constexpr int kStripsPerPanel = 4;
+constexpr int kLanes = 32;
+constexpr int kFragment = 16;
+
+struct Cell {
+  int row, column;
+};
+
+template <int Bits>
+struct SquareLayout {
+  static constexpr int kWords = kSquare * kSquare * Bits / 32;
+  static constexpr int kStripWords = kWords / kStripsPerPanel;
+  static constexpr int kFieldsPerWord = 32 / Bits;
+  static constexpr int kFragmentWords = Bits / 4;  // of one lane
+
+  struct Place {
+    int word, field;
+  };
+
+  // A fragment register holds two neighbouring inputs. Their fields lie 16 bits apart, so that one
+  // mask extracts both.
+  static TWINMOE_SHARED constexpr Place place(Cell cell) {
+    const int strip = cell.row % 8 / 2, lane = cell.row / 8 * 4 + cell.column % 8 / 2;
+    const int reg = cell.column / 8 * 2 + cell.row % 2, second = cell.column % 2;
+    const int word = Bits == 32 ? 2 * reg + second : reg / kPairs;
+    const int field = Bits == 32 ? 0 : reg % kPairs + second * kPairs;
+    return {strip * kStripWords + (word / 4 * kLanes + lane) * 4 + word % 4, field};
+  }
+
+  // The inverse of `place`.
+  static TWINMOE_SHARED constexpr Cell cell(Place place) {
+    const int strip = place.word / kStripWords, lane = place.word / 4 % kLanes;
+    const int word = place.word % kStripWords / (4 * kLanes) * 4 + place.word % 4;
+    const int reg = Bits == 32 ? word / 2 : word * kPairs + place.field % kPairs;
+    const int second = Bits == 32 ? word % 2 : place.field / kPairs;
+    return {lane / 4 * 8 + strip * 2 + reg % 2, reg / 2 * 8 + lane % 4 * 2 + second};
+  }
+
+ private:
+  static constexpr int kPairs = Bits == 32 ? 1 : 16 / Bits;  // registers in a word
+};
+
+enum class Format { kInt4, kUnquantized };
+
+// One projection of every expert.
+struct PackedMatrix {
+  Format format;
+  Values codes;
+  Values scales;  // no data when unquantized
+  int rows, columns;
+  int groups;       // per panel
+  int group_shift;  // column >> group_shift is the column's group
+
+  TWINMOE_SHARED int panels() const { return ceil_div(rows, kSquare); }
+  TWINMOE_SHARED int squares() const { return ceil_div(columns, kSquare); }
+
+  template <int Bits>
+  TWINMOE_SHARED const uint32_t* square(int expert, int panel, int index) const {
+    const int64_t before = (int64_t{expert} * panels() + panel) * squares() + index;
+    return codes.as<uint32_t>() + before * SquareLayout<Bits>::kWords;
+  }
+
+  TWINMOE_SHARED int64_t scale_index(int expert, int row, int column) const {
+    const int64_t panel = int64_t{expert} * panels() + row / kSquare;
+    return (panel * groups + (column >> group_shift)) * kSquare + row % kSquare;
+  }
+};
+
+}  // namespace twinmoe

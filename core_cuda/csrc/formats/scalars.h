@@ -1,0 +1,135 @@
+// Scalar types and conversions, with the same results on the host and the device.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#include "ptx/convert.cuh"
+#define TWINMOE_SHARED __host__ __device__ __forceinline__
+#else
+#define TWINMOE_SHARED inline
+#endif
+
+namespace twinmoe {
+
+enum class Dtype { kBfloat16, kFloat16, kFloat32, kInt32, kInt64, kUint8 };
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+
+struct Float16 {
+  uint16_t bits;
+};
+
+template <class To, class From>
+TWINMOE_SHARED To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class Int>
+TWINMOE_SHARED constexpr Int ceil_div(Int size, int step) {
+  return (size + step - 1) / step;
+}
+
+template <class Int>
+TWINMOE_SHARED constexpr Int round_up(Int size, int step) {
+  return ceil_div(size, step) * step;
+}
+
+TWINMOE_SHARED float widen(float value) { return value; }
+
+TWINMOE_SHARED float widen(Bfloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
+TWINMOE_SHARED float widen(Float16 value) {
+#ifdef __CUDA_ARCH__
+  return ptx::f16_to_f32(value.bits);
+#else
+  const uint32_t magnitude = value.bits & 0x7fffu;
+  const float wide = magnitude < 0x0400   ? magnitude * 0x1p-24f
+                     : magnitude < 0x7c00 ? bit_cast<float>((magnitude << 13) + (112u << 23))
+                                          : bit_cast<float>(magnitude << 13 | 0x7f800000u);
+  return value.bits & 0x8000 ? -wide : wide;
+#endif
+}
+
+// Rounds to nearest even.
+template <class T>
+TWINMOE_SHARED T narrow(float value);
+
+template <>
+TWINMOE_SHARED Bfloat16 narrow<Bfloat16>(float value) {
+#ifdef __CUDA_ARCH__
+  return {ptx::f32_to_bf16(value)};
+#else
+  if (std::isnan(value)) return {0x7fff};
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  return {static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
+}
+
+template <>
+TWINMOE_SHARED Float16 narrow<Float16>(float value) {
+#ifdef __CUDA_ARCH__
+  return {ptx::f32_to_f16(value)};
+#else
+  if (std::isnan(value)) return {0x7fff};
+  const float magnitude = std::fabs(value);
+  const uint32_t bits = bit_cast<uint32_t>(magnitude);
+  const uint32_t half = magnitude >= 65520.f ? 0x7c00
+                        : magnitude < 0x1p-14f
+                            ? static_cast<uint32_t>(std::nearbyint(magnitude * 0x1p24f))
+                            : (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  return {static_cast<uint16_t>(half | (std::signbit(value) ? 0x8000 : 0))};
+#endif
+}
+
+// N values that move in one memory access, or in 16-byte ones beyond that.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
+
+  TWINMOE_SHARED T& operator[](int i) { return at[i]; }
+  TWINMOE_SHARED const T& operator[](int i) const { return at[i]; }
+};
+
+// An array whose dtype is known only at run time, for reads outside the inner loops.
+struct Values {
+  const void* data;
+  Dtype dtype;
+
+  template <class T>
+  TWINMOE_SHARED const T* as() const {
+    return static_cast<const T*>(data);
+  }
+
+  TWINMOE_SHARED int float_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+  TWINMOE_SHARED float real(int64_t i) const {
+    if (dtype == Dtype::kBfloat16) return widen(as<Bfloat16>()[i]);
+    if (dtype == Dtype::kFloat16) return widen(as<Float16>()[i]);
+    return as<float>()[i];
+  }
+
+  TWINMOE_SHARED int64_t integer(int64_t i) const {
+    return dtype == Dtype::kInt64 ? as<int64_t>()[i] : as<int32_t>()[i];
+  }
+};
+
+// Call `body` with a value of the type that `dtype` names.
+template <class Body>
+void with_half_type(Dtype dtype, Body body) {
+  dtype == Dtype::kBfloat16 ? body(Bfloat16{}) : body(Float16{});
+}
+
+template <class Body>
+void with_float_type(Dtype dtype, Body body) {
+  dtype == Dtype::kFloat32 ? body(float{}) : with_half_type(dtype, body);
+}
+
+}  // namespace twinmoe

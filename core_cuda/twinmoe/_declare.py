@@ -1,0 +1,93 @@
+"""Turns a shape rule into an op that both frontends can bind."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from twinmoe import _native
+from twinmoe._specs import Spec
+from twinmoe._weights import Array
+
+Option = bool | int | float | str | None
+Rule = Callable[..., tuple[Spec, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An op, known to the native library by its name.
+
+    Attributes:
+        rule: takes the operands' specs, then the options; validates and returns the result specs.
+        operands: each array argument's name and whether it may be None, in order.
+        options: each static argument's name and type, in order. They follow the operands.
+        results: the results' names.
+        mapped: the operands that share axis 0 with the results, whose rows are independent.
+        labels: what users call an operand, where that differs from its name.
+    """
+
+    name: str
+    rule: Rule
+    operands: dict[str, bool]
+    options: dict[str, Any]
+    results: tuple[str, ...]
+    mapped: tuple[str, ...]
+    labels: dict[str, str]
+
+    def label(self, operand: str) -> str:
+        return self.labels.get(operand, operand)
+
+    def plan(self, operands: Sequence[Spec | None], options: Sequence[Option]) -> "Plan":
+        """Validates a call with concrete sizes."""
+        results = self.rule(*operands, *options)
+        given = {name: spec for name, spec in zip(self.operands, operands, strict=True) if spec}
+        arrays = given | dict(zip(self.results, results, strict=True))
+        text = {
+            "op": self.name,
+            "arrays": " ".join([*arrays, "scratch"]),
+            "options": " ".join(
+                f"{name}={int(value) if isinstance(value, bool) else value}"
+                for name, value in zip(self.options, options, strict=True)
+                if value is not None
+            ),
+        }
+        native = _native.Call(**text, specs=list(arrays.values()))
+        return Plan(results, Spec((native.scratch_bytes(),), "uint8"), text, native)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A validated call. Its buffers are the given operands, the results, then the scratch.
+
+    `native.run` takes their addresses; the XLA handlers take `attributes` beside them.
+    """
+
+    results: tuple[Spec, ...]
+    scratch: Spec
+    attributes: dict[str, str]
+    native: _native.Call
+
+
+class Call(Protocol[Array]):
+    """Runs an op in one framework. The operands and options are in the rule's order."""
+
+    def __call__(
+        self, op: Op, operands: tuple[Array | None, ...], options: tuple[Option, ...], /
+    ) -> tuple[Array, ...]: ...
+
+
+OPS: dict[str, Op] = {}
+
+
+def declare(
+    results: tuple[str, ...], mapped: tuple[str, ...], labels: dict[str, str] | None = None
+) -> Callable[[Rule], Op]:
+    def register(rule: Rule) -> Op:
+        types = {name: p.annotation for name, p in inspect.signature(rule).parameters.items()}
+        operands = {name: t is not Spec for name, t in types.items() if t in (Spec, Spec | None)}
+        options = {name: t for name, t in types.items() if name not in operands}
+        op = Op(rule.__name__, rule, operands, options, results, mapped, labels or {})
+        OPS[op.name] = op
+        return op
+
+    return register
