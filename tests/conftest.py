@@ -1,0 +1,38 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+# JAX reads these when it starts. Without the second it takes most of the GPU from torch.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+@functools.cache
+def _has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_gpu():
+        if os.environ.get("TWINMOE_REQUIRE_GPU") == "1":
+            pytest.fail("TWINMOE_REQUIRE_GPU is set, but there is no GPU", pytrace=False)
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def checkpoints():
+    """The folder of real checkpoints."""
+    default = Path(__file__).resolve().parents[2] / "shared" / "checkpoints"
+    folder = Path(os.environ.get("TWINMOE_CHECKPOINTS", default))
+    if not folder.is_dir():
+        pytest.skip("set TWINMOE_CHECKPOINTS to the folder of real checkpoints")
+    return folder
