@@ -1,0 +1,52 @@
+"""Makes the weight classes pytrees whose leaves are tensors alone."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils import _pytree
+
+from twinmoe._weights import PYTREES, tree_fields
+
+# The names of the children that are given, and every other field with its value.
+Context = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
+
+
+def _load_context(text: str) -> Context:
+    given, others = json.loads(text)
+    return tuple(given), tuple(map(tuple, others))
+
+
+def _register(pytree: type) -> None:
+    children, static = tree_fields(pytree)
+
+    def flatten(node: Any) -> tuple[list[Any], Context]:
+        # torch takes None for a leaf, which every tree map would then have to step around.
+        given = tuple(name for name in children if getattr(node, name) is not None)
+        others = tuple(
+            (name, getattr(node, name)) for name in children + static if name not in given
+        )
+        return [getattr(node, name) for name in given], (given, others)
+
+    def flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Context]:
+        values, context = flatten(node)
+        return list(zip(map(_pytree.GetAttrKey, context[0]), values, strict=True)), context
+
+    def unflatten(values: Iterable[Any], context: Context) -> Any:
+        given, others = context
+        return pytree(**dict(zip(given, values, strict=True)), **dict(others))
+
+    _pytree.register_pytree_node(
+        pytree,
+        flatten,
+        unflatten,
+        flatten_with_keys_fn=flatten_with_keys,
+        serialized_type_name=f"twinmoe.{pytree.__name__}",
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=_load_context,
+    )
+
+
+def register() -> None:
+    for pytree in PYTREES:
+        _register(pytree)
