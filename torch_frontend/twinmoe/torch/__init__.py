@@ -7,7 +7,7 @@ from torch import Tensor as _Tensor
 
 from twinmoe import _layer, _packing
 from twinmoe._weights import Block, Experts, Router
-from twinmoe.torch import _binding, _pytrees
+from twinmoe.torch import _binding, _checks, _pytrees
 
 __all__ = [
     "Block",
@@ -66,6 +66,8 @@ def quantize_experts(
 ) -> Experts[_Tensor]:
     """Quantizes and packs weights, on their device.
 
+    Detach weights that require grad, or autograd keeps them alive as long as the result.
+
     Args:
         gate: [E, I, H], bfloat16, float16 or float32.
         up: like `gate`.
@@ -73,8 +75,9 @@ def quantize_experts(
         format: "int4".
         group_size: the inputs that share a scale: 32, 64, 128, or None for a whole row.
     """
+    _checks.check_together([("gate", gate), ("up", up), ("down", down)])
     return _packing.quantize_experts(
-        _binding.call, _binding.spec_of, gate, up, down, format, group_size
+        _binding.call, _checks.spec_of, gate, up, down, format, group_size
     )
 
 

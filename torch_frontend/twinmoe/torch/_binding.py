@@ -1,58 +1,74 @@
 """Binds every declared op as `torch.ops.twinmoe.<name>`."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
+from torch.autograd import profiler
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
-from twinmoe import _ops  # noqa: F401
-from twinmoe._declare import OPS, Op, Option
-from twinmoe._specs import Spec, check_type
+from twinmoe import _ops  # noqa: F401 (fills OPS)
+from twinmoe._declare import OPS, Op
+from twinmoe.torch import _gradients, _launch
+from twinmoe.torch._checks import OPTION_TYPES, Operands, Options, check_types, describe
 
-_LIBRARY = torch.library.Library("twinmoe", "DEF")
-_SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", int | None: "int?"}
-
-
-def spec_of(name: str, tensor: Tensor) -> Spec:
-    check_type(name, tensor, Tensor)
-    return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+_LIBRARY = torch.library.Library("twinmoe", "FRAGMENT")
 
 
-def _bind(op: Op) -> Any:
+def _schema(op: Op) -> str:
+    arguments = [f"Tensor{'?' * optional} {name}" for name, optional in op.operands.items()]
+    arguments += [f"{OPTION_TYPES[kind][0]} {name}" for name, kind in op.options.items()]
+    return f"{op.name}({', '.join(arguments)}) -> ({', '.join('Tensor' for _ in op.results)})"
+
+
+def _returned(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _bind(op: Op) -> Callable[..., Any]:
+    _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+    overload: torch._ops.OpOverload = getattr(torch.ops.twinmoe, op.name).default
     count = len(op.operands)
 
-    def specs(args: Any) -> Any:
-        return [t if t is None else spec_of(n, t) for n, t in zip(op.operands, args, strict=False)]
-
-    def empty(like: Tensor, specs: Any) -> Any:
-        return [like.new_empty(s.shape, dtype=getattr(torch, s.dtype)) for s in specs]
-
     def fake(*args: Any) -> Any:
-        results = empty(args[0], op.rule(*specs(args), *args[count:]))
-        return results[0] if len(results) == 1 else tuple(results)
+        specs, device = describe(op, args[:count])
+        results = op.rule(*specs, *args[count:])
+        return _returned(
+            [torch.empty(s.shape, dtype=getattr(torch, s.dtype), device=device) for s in results]
+        )
 
-    def run(*args: Any) -> Any:
-        plan = op.plan(specs(args), args[count:])
-        given = [t.contiguous() for t in args[:count] if t is not None]
-        results = empty(args[0], (*plan.results, plan.scratch))
-        plan.native.run([t.data_ptr() for t in given + results], -1, 0)
-        return results[0] if len(results) == 2 else tuple(results[:-1])
+    def kernel(*args: Any) -> Any:
+        return _returned(_launch.run(op, args[:count], args[count:]))
 
-    arguments = [f"Tensor{'?' * optional} {name}" for name, optional in op.operands.items()]
-    arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in op.options.items()]
-    _LIBRARY.define(
-        f"{op.name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(op.results))})"
-    )
-    _LIBRARY.impl(op.name, run, "CPU")
-    torch.library.register_fake(f"twinmoe::{op.name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.twinmoe, op.name).default
+    def autograd(keys: Any, *args: Any) -> Any:
+        def redispatch() -> Any:
+            with _C._AutoDispatchBelowAutograd():
+                return overload.redispatch(keys & _C._after_autograd_keyset, *args)
+
+        if _gradients.may_be_asked(_C._any_requires_grad(*args)):
+            return _gradients.forward_only(op.name, redispatch, args[:count])
+        # Each pass through the dispatcher costs about as much as the kernel's own Python.
+        return kernel(*args) if _launch.are_plain(keys) else redispatch()
+
+    # For every device and layout, so that the checks refuse the wrong ones by name.
+    _LIBRARY.impl(op.name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(op.name, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(overload, fake, lib=_LIBRARY)
+    return overload
 
 
-_BOUND = {name: _bind(op) for name, op in OPS.items()}
+_OVERLOADS = {name: _bind(op) for name, op in OPS.items()}
 
 
-def call(
-    op: Op, operands: tuple[Tensor | None, ...], options: tuple[Option, ...], /
-) -> tuple[Tensor, ...]:
-    results = _BOUND[op.name](*operands, *options)
+def call(op: Op, operands: Operands, options: Options, /) -> tuple[Tensor, ...]:
+    # A repeated call skips the dispatcher when nothing there would change or record it.
+    if not (is_dynamo_compiling() or profiler._is_profiler_enabled or has_torch_function(operands)):
+        given = [tensor for tensor in operands if tensor is not None]
+        launch = _launch.find(op, operands, options, given)
+        if launch and launch.plain and not _gradients.may_be_asked(launch.requires_grad):
+            return launch.run(given)
+    check_types(op, operands, options)
+    results = _OVERLOADS[op.name](*operands, *options)
     return results if isinstance(results, tuple) else (results,)

@@ -1,0 +1,75 @@
+"""Refuses by name what the shape rules cannot see: Python types, layouts and devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinmoe import _native
+from twinmoe._declare import Op, Option
+from twinmoe._specs import Spec, check_type
+
+Operands = tuple[Tensor | None, ...]
+Options = tuple[Option, ...]
+
+# For each annotation of an option: its type in a schema, and the Python types that it takes.
+OPTION_TYPES: dict[Any, tuple[str, tuple[type, ...]]] = {
+    bool: ("bool", (bool,)),
+    int: ("int", (int,)),
+    float: ("float", (float, int)),
+    str: ("str", (str,)),
+    int | None: ("int?", (int, type(None))),
+    float | None: ("float?", (float, int, type(None))),
+    str | None: ("str?", (str, type(None))),
+}
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    check_type(name, tensor, Tensor)
+    if tensor.is_nested or tensor.layout != torch.strided:
+        layout = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"{name} must be a dense tensor, not {layout}")
+
+
+def check_types(op: Op, operands: Operands, options: Options) -> None:
+    """Runs before the dispatcher, which converts some wrong types and misnames the others."""
+    for (name, optional), tensor in zip(op.operands.items(), operands, strict=True):
+        if tensor is not None or not optional:
+            check_tensor(op.label(name), tensor)
+    for (name, annotation), value in zip(op.options.items(), options, strict=True):
+        kinds = OPTION_TYPES[annotation][1]
+        if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
+            raise TypeError(
+                f"{op.label(name)} must be of type {kinds[0].__name__}, not {type(value).__name__}"
+            )
+
+
+def check_together(tensors: Sequence[tuple[str, Tensor]]) -> torch.device:
+    """Returns the one device that holds all these named tensors."""
+    first, reference = tensors[0]
+    for name, tensor in tensors:
+        check_tensor(name, tensor)
+        if tensor.device != reference.device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first} is on {reference.device}")
+    return reference.device
+
+
+def spec_of(name: str, tensor: Tensor) -> Spec:
+    check_tensor(name, tensor)
+    return Spec(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+
+def describe(op: Op, operands: Operands) -> tuple[list[Spec | None], torch.device]:
+    """The specs of real or fake operands, and their device."""
+    named = list(zip(map(op.label, op.operands), operands, strict=True))
+    given = [(name, tensor) for name, tensor in named if tensor is not None]
+    device, first = check_together(given), given[0][0]
+    if device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{first} is on {device}, but twinmoe runs on CPU and CUDA devices only")
+    if device.type == "cuda" and not _native.cuda_architectures():
+        raise RuntimeError(
+            f"{first} is on {device}, but twinmoe was built without CUDA; reinstall it with nvcc "
+            "on PATH"
+        )
+    return [None if tensor is None else spec_of(name, tensor) for name, tensor in named], device
