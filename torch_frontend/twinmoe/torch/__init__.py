@@ -3,17 +3,19 @@
 Notation: T tokens, E experts, k experts a token, H hidden size, I expert intermediate size.
 """
 
-from torch import Tensor as _Tensor
+from twinmoe.torch import _arguments, _binding, _pytrees
+from twinmoe.torch._load import load_block
 
+from torch import Tensor as _Tensor
 from twinmoe import _layer, _packing
 from twinmoe._weights import Block, Experts, Router
-from twinmoe.torch import _binding, _checks, _pytrees
 
 __all__ = [
     "Block",
     "Experts",
     "Router",
     "dequantize",
+    "load_block",
     "moe",
     "moe_block",
     "quantize_experts",
@@ -75,9 +77,9 @@ def quantize_experts(
         format: "int4".
         group_size: the inputs that share a scale: 32, 64, 128, or None for a whole row.
     """
-    _checks.check_together([("gate", gate), ("up", up), ("down", down)])
+    _arguments.check_together([("gate", gate), ("up", up), ("down", down)])
     return _packing.quantize_experts(
-        _binding.call, _checks.spec_of, gate, up, down, format, group_size
+        _binding.call, _arguments.spec_of, gate, up, down, format, group_size
     )
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from twinmoe.torch import _gradients, _launch
+from twinmoe.torch._arguments import OPTION_TYPES, Operands, Options, check_types, describe
+
 import torch
 from torch import _C, Tensor
 from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
-
 from twinmoe import _ops  # noqa: F401 (fills OPS)
 from twinmoe._declare import OPS, Op
-from twinmoe.torch import _gradients, _launch
-from twinmoe.torch._checks import OPTION_TYPES, Operands, Options, check_types, describe
 
 _LIBRARY = torch.library.Library("twinmoe", "FRAGMENT")
 

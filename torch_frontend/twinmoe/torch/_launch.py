@@ -5,12 +5,12 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from twinmoe.torch._arguments import Operands, Options, describe
+
 import torch
 from torch import _C, Tensor
-
 from twinmoe._declare import Op
 from twinmoe._specs import Spec
-from twinmoe.torch._checks import Operands, Options, describe
 
 _ALIGNMENT = 16
 _MAX_KEYS = 1024
@@ -103,6 +103,9 @@ def _key(op: Op, operands: Operands, options: Options, first: Tensor) -> object:
 def find(op: Op, operands: Operands, options: Options, given: list[Tensor]) -> Launch | None:
     """The launch of an earlier call like this one. `given` is the operands that are not None."""
     try:
+        for tensor in given:
+            if tensor.is_nested or tensor.layout is not torch.strided:
+                return None  # `fits` aborts the process on a tensor that has no strides
         launches = _LAUNCHES.get(_key(op, operands, options, given[0]), ())
     except (AttributeError, IndexError, TypeError):
         return None  # a symbolic size, or a wrong type that the checks will name

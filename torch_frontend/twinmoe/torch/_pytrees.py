@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch.utils import _pytree
-
 from twinmoe._weights import PYTREES, tree_fields
 
 # The names of the children that are given, and every other field with its value.

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
 from twinmoe import _native
 from twinmoe._declare import Op, Option
 from twinmoe._specs import Spec, check_type
