@@ -3,6 +3,7 @@ project(twinmoe LANGUAGES CXX)
 
 set(TWINMOE_ARCHS all CACHE STRING "GPU architectures such as \"80;90a\", or all, or none")
 set(TWINMOE_FORMATS all CACHE STRING "Weight formats to build GPU kernels for, or all")
+option(TWINMOE_STRICT "Fail on compiler warnings and register spills" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -28,6 +29,7 @@ add_library(twinmoe SHARED api/ops.cpp api/xla_ffi.cpp ${cpu_sources})
 target_include_directories(twinmoe PUBLIC .)
 target_include_directories(twinmoe SYSTEM PRIVATE ${jaxlib_folder}/include)
 target_compile_options(twinmoe PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+set_target_properties(twinmoe PROPERTIES COMPILE_WARNING_AS_ERROR ${TWINMOE_STRICT})
 # Keep the static CUDA runtime's symbols apart from the frameworks' own.
 target_link_options(twinmoe PRIVATE LINKER:--exclude-libs,ALL)
 find_package(Threads REQUIRED)

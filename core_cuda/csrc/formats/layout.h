@@ -74,6 +74,9 @@ struct PackedMatrix {
 
   TWINMOE_SHARED int panels() const { return ceil_div(rows, kSquare); }
   TWINMOE_SHARED int squares() const { return ceil_div(columns, kSquare); }
+  TWINMOE_SHARED int groups_per_square() const {
+    return group_shift < 6 ? kSquare >> group_shift : 1;
+  }
 
   template <int Bits>
   TWINMOE_SHARED const uint32_t* square(int expert, int panel, int index) const {

@@ -1,0 +1,95 @@
+// Launches kernels on the caller's device and stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "api/problems.h"
+
+namespace twinmoe::gpu {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+struct Device {
+  int sms, major, shared_per_sm, shared_per_block;
+};
+
+// Makes a stream's device current for as long as it lives.
+class Launcher {
+ public:
+  explicit Launcher(Stream stream) : stream_(stream), device_(describe(stream.device)) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != stream.device) check(cudaSetDevice(stream.device));
+  }
+
+  Launcher(const Launcher&) = delete;
+
+  ~Launcher() {
+    if (previous_ != stream_.device) cudaSetDevice(previous_);
+  }
+
+  const Device& device() const { return device_; }
+
+  // `Kernel` must call ptx::follow_previous_kernel.
+  template <auto Kernel, class... Arguments>
+  void launch(dim3 grid, int threads, int shared_bytes, const Arguments&... arguments) const {
+    static std::array<std::atomic<bool>, kMaxDevices> prepared;
+    if (!prepared[stream_.device]) {
+      cudaFuncAttributes compiled;
+      check(cudaFuncGetAttributes(&compiled, Kernel));
+      // Code compiled for an older chip lacks the wait that makes an early start safe.
+      if ((compiled.ptxVersion >= 90) != overlaps()) {
+        throw std::runtime_error("twinmoe was not built for this GPU; see TWINMOE_ARCHS");
+      }
+      check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 device_.shared_per_block));
+      // An SM must drain to change its split of L1 and shared memory, so all kernels ask for one.
+      check(cudaFuncSetAttribute(Kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared));
+      prepared[stream_.device] = true;
+    }
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{.gridDim = grid,
+                                    .blockDim = dim3(threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
+                                    .stream = static_cast<cudaStream_t>(stream_.handle),
+                                    .attrs = &overlap,
+                                    .numAttrs = overlaps()};
+    check(cudaLaunchKernelEx(&config, Kernel, arguments...));
+  }
+
+ private:
+  static constexpr int kMaxDevices = 128;
+
+  bool overlaps() const { return device_.major >= 9; }
+
+  static Device describe(int ordinal) {
+    const auto ask = [&](cudaDeviceAttr attribute) {
+      int value;
+      check(cudaDeviceGetAttribute(&value, attribute, ordinal));
+      return value;
+    };
+    const Device device{ask(cudaDevAttrMultiProcessorCount), ask(cudaDevAttrComputeCapabilityMajor),
+                        ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+                        ask(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+    if (device.major < 8) throw std::runtime_error("twinmoe needs compute capability 8.0 or later");
+    if (ordinal >= kMaxDevices) throw std::runtime_error("the CUDA device ordinal is too large");
+    return device;
+  }
+
+  Stream stream_;
+  Device device_;
+  int previous_;
+};
+
+}  // namespace twinmoe::gpu

@@ -1,0 +1,89 @@
+// Tensor core operands, and their product for any pair of float types.
+//
+// Weights take the wide operand (16 rows) and tokens the narrow one (8 columns), so that 8 tokens
+// fill an instruction.
+#pragma once
+
+#include <type_traits>
+
+#include "formats/layout.h"
+#include "ptx/mma.cuh"
+
+namespace twinmoe {
+
+constexpr int kOctet = 8;  // tokens in one instruction
+constexpr unsigned kWholeWarp = ~0u;
+
+// Element `index` of the T's that fill `words`.
+template <class T>
+__device__ __forceinline__ float widen_from(const uint32_t* words, int index) {
+  if constexpr (std::is_same_v<T, float>) {
+    return bit_cast<float>(words[index]);
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    return bit_cast<float>(index % 2 ? words[index / 2] & 0xffff0000u : words[index / 2] << 16);
+  } else {
+    return widen(T{static_cast<uint16_t>(words[index / 2] >> 16 * (index % 2))});
+  }
+}
+
+// N consecutive values in one memory access. They travel as words, which the compiler would
+// otherwise take apart and put together again half by half.
+template <class T, int N>
+__device__ __forceinline__ void load_widened(float (&wide)[N], const T* source) {
+  const auto words = *reinterpret_cast<const Vector<uint32_t, N * sizeof(T) / 4>*>(source);
+#pragma unroll
+  for (int i = 0; i < N; ++i) wide[i] = widen_from<T>(words.at, i);
+}
+
+template <class T, int N>
+__device__ __forceinline__ void store_narrowed(T* target, const float (&wide)[N]) {
+  Vector<T, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = narrow<T>(wide[i]);
+  using Words = std::conditional_t<N == 1, Vector<T, 1>, Vector<uint32_t, ceil_div(N, 2)>>;
+  *reinterpret_cast<Words*>(target) = bit_cast<Words>(values);
+}
+
+// A lane's share of 16 x 16 weights: four pairs of neighbouring inputs, of its first row, its
+// second, and both again 8 inputs on.
+template <class Weight>
+struct WeightFragment {
+  uint32_t words[2 * sizeof(Weight)];
+};
+
+// A lane's share of 16 outputs x 8 tokens.
+struct SumFragment {
+  float values[4];
+
+  __device__ float& at(int row, int token) { return values[2 * row + token]; }
+  __device__ float at(int row, int token) const { return values[2 * row + token]; }
+};
+
+// sums += weights x inputs. `inputs` is a lane's two pairs of one token.
+template <class T, class Weight>
+__device__ __forceinline__ void multiply(SumFragment& sums, const WeightFragment<Weight>& weights,
+                                         const uint32_t* inputs) {
+  if constexpr (std::is_same_v<Weight, T> && std::is_same_v<T, Bfloat16>) {
+    ptx::mma_bf16(sums.values, weights.words, inputs[0], inputs[1]);
+  } else if constexpr (std::is_same_v<Weight, T>) {
+    ptx::mma_f16(sums.values, weights.words, inputs[0], inputs[1]);
+  } else {
+    // Mixed types meet in TF32, which holds bf16 and fp16 exactly, and float32 as two terms.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto b0 = bit_cast<uint32_t>(widen_from<T>(inputs, 2 * half));
+      const auto b1 = bit_cast<uint32_t>(widen_from<T>(inputs, 2 * half + 1));
+      uint32_t high[4], low[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float weight = widen_from<Weight>(weights.words, 4 * half + i % 2 * 2 + i / 2);
+        high[i] = bit_cast<uint32_t>(weight) & (sizeof(Weight) == 4 ? 0xffffe000u : ~0u);
+        low[i] = bit_cast<uint32_t>(weight - bit_cast<float>(high[i]));
+      }
+      ptx::mma_tf32(sums.values, high, b0, b1);
+      if constexpr (sizeof(Weight) == 4) ptx::mma_tf32(sums.values, low, b0, b1);
+    }
+  }
+}
+
+}  // namespace twinmoe

@@ -1,0 +1,20 @@
+// The grouped GEMM, for callers that need not compile it.
+#pragma once
+
+#include "api/launch.cuh"
+#include "marlin/workspace.h"
+
+namespace twinmoe::marlin {
+
+struct Gemm {
+  const Workspace& workspace;
+  const Projection& projection;
+  int* arrivals;
+  bool batch_invariant;
+};
+
+// Defined in gemm.cuh, and instantiated for each format in variants/.
+template <class T, class Codec>
+void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm);
+
+}  // namespace twinmoe::marlin

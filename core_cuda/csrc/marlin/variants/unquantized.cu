@@ -1,0 +1,5 @@
+#include "marlin/variants/instantiate.cuh"
+
+TWINMOE_INSTANTIATE_GEMM(Unquantized<Bfloat16>)
+TWINMOE_INSTANTIATE_GEMM(Unquantized<Float16>)
+TWINMOE_INSTANTIATE_GEMM(Unquantized<float>)

@@ -1,0 +1,42 @@
+// Conversions and paired arithmetic on 16-bit floats, passed as their bits.
+#pragma once
+
+#include <cstdint>
+
+namespace twinmoe::ptx {
+
+__device__ __forceinline__ float f16_to_f32(uint16_t half) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(half));
+  return wide;
+}
+
+__device__ __forceinline__ uint16_t f32_to_f16(float wide) {
+  uint16_t half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(wide));
+  return half;
+}
+
+__device__ __forceinline__ uint16_t f32_to_bf16(float wide) {
+  uint16_t half;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(wide));
+  return half;
+}
+
+__device__ __forceinline__ uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+__device__ __forceinline__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (word & mask) | bits in one instruction; the compiler takes two when both are constants.
+__device__ __forceinline__ uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+}  // namespace twinmoe::ptx

@@ -1,0 +1,156 @@
+// Runs a grid one block at a time, in a shuffled order, with a fiber for each thread.
+#include <cuda_runtime.h>
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <utility>
+#include <vector>
+
+namespace emulator {
+namespace {
+
+constexpr size_t kStackBytes = 64 << 10, kGuardBytes = 4096;
+constexpr char kPoison = -1;  // NaN in every float type
+
+struct Barrier {
+  int waiting = 0, generation = 0;
+};
+
+struct Warp {
+  Barrier barrier;
+  char messages[2][32][kMessageBytes];  // two sets, as a lane can be one exchange ahead
+};
+
+struct Fiber {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  const Barrier* barrier;
+  int generation;
+  bool done;
+  std::deque<std::vector<std::pair<void*, const void*>>> copies;  // the last group is open
+
+  bool can_run() const { return !done && (!barrier || barrier->generation != generation); }
+};
+
+ucontext_t scheduler;
+std::vector<Fiber> fibers(1024);
+std::vector<Warp> warps;
+Barrier block_barrier;
+int thread_count;
+std::vector<char> shared;
+const std::function<void()>* current_kernel;
+std::mt19937 shuffler;
+
+void require(bool condition, const char* fault) {
+  if (condition) return;
+  fprintf(stderr, "emulator: %s (block %u, thread %u)\n", fault, blockIdx.x, threadIdx.x);
+  abort();
+}
+
+void wait_at(Barrier& barrier, int participants) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.barrier = &barrier;
+  fiber.generation = barrier.generation;
+  if (++barrier.waiting == participants) barrier = {0, barrier.generation + 1};
+  swapcontext(&fiber.context, &scheduler);
+}
+
+void start_fiber(Fiber& fiber) {
+  fiber.barrier = nullptr;
+  fiber.done = false;
+  fiber.copies.assign(1, {});
+  getcontext(&fiber.context);
+  fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  fiber.context.uc_link = &scheduler;
+  const auto body = +[] {
+    (*current_kernel)();
+    fibers[threadIdx.x].done = true;
+  };
+  makecontext(&fiber.context, body, 0);
+}
+
+// Takes a warp as far as it can go alone, so that it races ahead of the others.
+bool run_warp(int warp) {
+  const int flip = shuffler() % 2 * 31;
+  bool ran = false;
+  for (bool running = true; std::exchange(running, false);) {
+    for (int lane = 0; lane < 32; ++lane) {
+      threadIdx.x = warp * 32 + (lane ^ flip);
+      if (!fibers[threadIdx.x].can_run()) continue;
+      swapcontext(&scheduler, &fibers[threadIdx.x].context);
+      ran = running = true;
+    }
+  }
+  return ran;
+}
+
+std::vector<int> shuffled(int count) {
+  std::vector<int> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), shuffler);
+  return order;
+}
+
+void run_block(size_t shared_bytes) {
+  shared.assign(shared_bytes + kGuardBytes, kPoison);
+  warps.assign(thread_count / 32, {});
+  block_barrier = {};
+  std::for_each_n(fibers.begin(), thread_count, start_fiber);
+  for (bool running = true; std::exchange(running, false);) {
+    for (const int warp : shuffled(warps.size())) running |= run_warp(warp);
+  }
+  for (int thread = 0; thread < thread_count; ++thread) require(fibers[thread].done, "deadlock");
+  require(std::count(shared.begin() + shared_bytes, shared.end(), kPoison) == kGuardBytes,
+          "write past the end of shared memory");
+}
+
+}  // namespace
+
+void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel) {
+  gridDim = grid;
+  thread_count = threads;
+  current_kernel = &kernel;
+  for (const int block : shuffled(grid.x * grid.y)) {
+    blockIdx = {block % grid.x, block / grid.x};
+    run_block(shared_bytes);
+  }
+}
+
+void sync_block() { wait_at(block_barrier, thread_count); }
+
+char* shared_memory() { return shared.data(); }
+
+void start_copy(void* target, const void* source) {
+  require((uintptr_t(target) | uintptr_t(source)) % 16 == 0, "misaligned copy");
+  memset(target, kPoison, 16);
+  fibers[threadIdx.x].copies.back().emplace_back(target, source);
+}
+
+void commit_copies() { fibers[threadIdx.x].copies.emplace_back(); }
+
+void finish_copies(size_t pending_groups) {
+  for (auto& groups = fibers[threadIdx.x].copies; groups.size() > pending_groups + 1;
+       groups.pop_front()) {
+    for (const auto& [target, source] : groups.front()) memcpy(target, source, 16);
+  }
+}
+
+const char* exchange(const void* value, size_t bytes) {
+  Warp& warp = warps[threadIdx.x / 32];
+  auto& messages = warp.messages[warp.barrier.generation % 2];
+  memcpy(messages[lane()], value, bytes);
+  wait_at(warp.barrier, 32);
+  return messages[0];
+}
+
+}  // namespace emulator
+
+extern "C" void emulator_configure(int sm_count, int shared_per_sm) {
+  emulator::sm_count = sm_count;
+  emulator::shared_per_sm = shared_per_sm;
+}

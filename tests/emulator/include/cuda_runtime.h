@@ -1,0 +1,154 @@
+// Stands in for CUDA, so that the kernels' own source runs on the CPU. Every thread of a block is a
+// fiber that runs until it has to wait, which exposes missing barriers at once.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct dim3 {
+  unsigned x, y;
+  dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+};
+
+inline dim3 threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+
+inline int sm_count = 3;
+inline int shared_per_sm = 228 << 10;
+
+void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel);
+void sync_block();
+char* shared_memory();
+
+// Copies land as late as a wait allows. Until then their targets hold poison.
+void start_copy(void* shared, const void* global);
+void commit_copies();
+void finish_copies(size_t pending_groups);
+
+// Waits for the warp, and returns every lane's value, kMessageBytes apart.
+constexpr size_t kMessageBytes = 32;
+const char* exchange(const void* value, size_t bytes);
+
+template <class T>
+std::array<T, 32> gather(const T& value) {
+  static_assert(sizeof(T) <= kMessageBytes);
+  const char* messages = exchange(&value, sizeof value);
+  std::array<T, 32> all;
+  for (int i = 0; i < 32; ++i) memcpy(&all[i], messages + i * kMessageBytes, sizeof value);
+  return all;
+}
+
+inline int lane() { return threadIdx.x % 32; }
+
+template <class T, class Combine>
+T reduce(T value, Combine combine) {
+  const auto all = gather(value);
+  value = all[0];
+  for (int i = 1; i < 32; ++i) value = combine(value, all[i]);
+  return value;
+}
+
+}  // namespace emulator
+
+using std::max;
+using std::min;
+
+inline void __syncthreads() { emulator::sync_block(); }
+inline void __syncwarp() { emulator::gather(0); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
+#define __expf expf
+
+auto __shfl_sync(unsigned, auto value, int source) { return emulator::gather(value)[source]; }
+
+auto __shfl_xor_sync(unsigned, auto value, int mask) {
+  return emulator::gather(value)[emulator::lane() ^ mask];
+}
+
+auto __shfl_up_sync(unsigned, auto value, int distance) {
+  const int lane = emulator::lane();
+  return emulator::gather(value)[lane < distance ? lane : lane - distance];
+}
+
+auto __reduce_add_sync(unsigned, auto value) { return emulator::reduce(value, std::plus()); }
+auto __reduce_max_sync(unsigned, auto value) { return emulator::reduce(value, std::ranges::max); }
+auto __reduce_min_sync(unsigned, auto value) { return emulator::reduce(value, std::ranges::min); }
+
+inline unsigned __match_any_sync(unsigned, int value) {
+  const auto all = emulator::gather(value);
+  unsigned peers = 0;
+  for (int i = 0; i < 32; ++i) peers |= unsigned{all[i] == value} << i;
+  return peers;
+}
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum cudaDeviceAttr {
+  cudaDevAttrMultiProcessorCount,
+  cudaDevAttrComputeCapabilityMajor,
+  cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+};
+enum {
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributePreferredSharedMemoryCarveout,
+  cudaSharedmemCarveoutMaxShared,
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+};
+
+using cudaStream_t = void*;
+
+struct cudaFuncAttributes {
+  int ptxVersion = 80;
+};
+
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t) { return "invalid launch configuration"; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, auto) { return cudaSuccess; }
+cudaError_t cudaFuncSetAttribute(auto, int, int) { return cudaSuccess; }
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  using namespace emulator;
+  *value = std::array{sm_count, 8, shared_per_sm, shared_per_sm - 1024}[attribute];
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, auto kernel,
+                               const auto&... arguments) {
+  const dim3 grid = config->gridDim;
+  if (grid.x * grid.y == 0 || config->dynamicSmemBytes + 1024 > size_t(emulator::shared_per_sm)) {
+    return cudaErrorInvalidValue;
+  }
+  emulator::run_grid(grid, config->blockDim.x, config->dynamicSmemBytes,
+                     [&] { kernel(arguments...); });
+  return cudaSuccess;
+}

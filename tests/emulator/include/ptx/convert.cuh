@@ -1,0 +1,20 @@
+// Stands in for csrc/ptx/convert.cuh.
+#pragma once
+
+#include "formats/scalars.h"
+
+namespace twinmoe::ptx {
+
+template <class T>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto at = [](uint32_t pair, int i) { return widen(bit_cast<Vector<T, 2>>(pair)[i]); };
+  const auto result = [&](int i) { return narrow<T>(std::fma(at(a, i), at(b, i), at(c, i))); };
+  return bit_cast<uint32_t>(Vector<T, 2>{result(0), result(1)});
+}
+
+constexpr auto fma_f16x2 = fma_pairs<Float16>;
+constexpr auto fma_bf16x2 = fma_pairs<Bfloat16>;
+
+inline uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
+
+}  // namespace twinmoe::ptx
