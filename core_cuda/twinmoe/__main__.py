@@ -1,0 +1,3 @@
+from twinmoe._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,158 @@
+"""`twinmoe check`: one layer in each framework, against float64 and against each other."""
+
+import importlib
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from twinmoe import _layer, _native, _packing
+from twinmoe._checkpoints.layer import StoredExperts, StoredLayer, find_layer
+from twinmoe._declare import Call
+from twinmoe._loading import Target, load_layer, map_arrays
+from twinmoe._weights import Array, Block, Experts
+
+FRAMEWORKS = ("torch", "jax")
+TOLERANCE = 0.01
+TOKENS = 8
+_TIMING_SECONDS = 0.25
+
+
+class Runner(Target[Array], Protocol[Array]):
+    """A framework on one device: `Runner(use_gpu)` in each frontend's `_check`."""
+
+    on_gpu: bool
+    device_name: str
+    mode: str
+
+    @property
+    def call(self) -> Call[Array]: ...
+
+    def download(self, array: Array) -> NDArray[np.float32]: ...
+
+    def prepare(self, x: Array, block: Block[Array]) -> Callable[[], Array]:
+        """A function that runs the block and waits for the result."""
+
+    def release(self) -> None:
+        """Hands cached device memory back, for the next framework."""
+
+
+class _Result(NamedTuple):
+    on_gpu: bool
+    y: NDArray[np.float32]
+    error: float
+
+
+def _run_expert(
+    runner: Runner[Array], x: NDArray[np.float64], experts: Experts[Array], index: int
+) -> NDArray[np.float64]:
+    one = map_arrays(itemgetter(slice(index, index + 1)), experts)
+    gate, up, down = (runner.download(w)[0] for w in _packing.dequantize(runner.call, one))
+    gated = x @ gate.T
+    y: NDArray[np.float64] = (gated * np.exp(-np.logaddexp(0, -gated)) * (x @ up.T)) @ down.T
+    return y
+
+
+def _reference(runner: Runner[Array], x: Array, block: Block[Array]) -> NDArray[np.float64]:
+    """Follows the block's own routing, and dequantizes one expert at a time to bound memory."""
+    ids, weights = map(runner.download, _layer.route(runner.call, x, block.router))
+    wide = runner.download(x).astype(np.float64)
+    y = _run_expert(runner, wide, block.shared, 0) if block.shared else np.zeros_like(wide)
+    for expert in np.unique(ids):
+        tokens, slots = np.nonzero(ids == expert)
+        outputs = _run_expert(runner, wide[tokens], block.experts, int(expert))
+        np.add.at(y, tokens, weights[tokens, slots, None] * outputs)
+    return y
+
+
+def _median_seconds(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < _TIMING_SECONDS:
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:<12}{text}", flush=True)
+
+
+def _try_framework(name: str, runner: Runner[Any], layer: StoredLayer) -> _Result:
+    started = time.perf_counter()
+    block = load_layer(runner.call, runner, layer)
+    loading = time.perf_counter() - started
+    inputs = np.random.default_rng(0).standard_normal((TOKENS, layer.experts.hidden_size))
+    x = runner.upload(inputs.astype(ml_dtypes.bfloat16))
+    run = runner.prepare(x, block)
+    y = runner.download(run())
+    seconds = _median_seconds(run)
+    want = _reference(runner, x, block)
+    error = float(np.linalg.norm(y - want) / max(np.linalg.norm(want), np.finfo(float).tiny))
+    _show(
+        name,
+        f"{runner.device_name}: error {error:.2%}, {seconds * 1e3:.3f} ms a call ({runner.mode}), "
+        f"loaded in {loading:.2f} s",
+    )
+    return _Result(runner.on_gpu, y, error)
+
+
+def _describe(experts: StoredExperts) -> str:
+    format, group_size, stored = experts.matrices[0][0]
+    if stored.scales is None:
+        return f"{format} {stored.codes.spec.dtype}"
+    grouping = f"group size {group_size}" if group_size else "per channel"
+    return f"{format}, {grouping}, {stored.scales.spec.dtype} scales"
+
+
+def _bits_differ(results: list[_Result]) -> bool:
+    if len(results) < 2:
+        _show("bits", "not compared: only one framework is installed")
+    elif len({result.on_gpu for result in results}) > 1:
+        _show("bits", "not compared: the frameworks ran on different devices")
+    else:
+        differ = len({result.y.tobytes() for result in results}) > 1
+        _show("bits", "DIFFERENT" if differ else "identical")
+        return differ
+    return False
+
+
+def check(path: str, layer_index: int | None, title: str) -> bool:
+    """Prints a report, and returns whether the layer passed."""
+    layer = find_layer(path, layer_index)
+    installed = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    if not installed:
+        raise ImportError("no framework is installed; install twinmoe[torch] or twinmoe[jax]")
+    experts = layer.experts
+    _show("checkpoint", f"{title}, layer {layer.index}")
+    _show("format", _describe(experts))
+    _show(
+        "experts",
+        f"{layer.router.top_k} of {len(experts.matrices)}, hidden size {experts.hidden_size}, "
+        f"intermediate size {experts.intermediate_size}",
+    )
+    _show("shared", _describe(layer.shared) if layer.shared else "none")
+    _show("input", f"{TOKENS} tokens in bfloat16")
+    architectures = _native.cuda_architectures()
+    _show("build", f"CUDA {architectures}" if architectures else "CPU only")
+
+    # Otherwise JAX takes most of the GPU as it starts.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    results = []
+    for name in installed:
+        runner = importlib.import_module(f"twinmoe.{name}._check").Runner(bool(architectures))
+        results.append(_try_framework(name, runner, layer))
+        runner.release()
+
+    failures = ["the frameworks' bits differ"] if _bits_differ(results) else []
+    if not all(result.error <= TOLERANCE for result in results):
+        failures.append(f"the error against the dequantized weights is over {TOLERANCE:.0%}")
+    _show("result", f"FAILED: {'; '.join(failures)}" if failures else "passed")
+    return not failures

@@ -1,0 +1,81 @@
+"""Typed access to a JSON config, with errors that name the file and the key."""
+
+import json
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from twinmoe._checkpoints.files import Files, read_object
+from twinmoe._formats import check_width
+from twinmoe._specs import check_choice, check_range
+
+
+@dataclass(frozen=True)
+class Config:
+    """One JSON object. Null counts as missing, and a key without a default is required.
+
+    `origin` precedes a key in errors: "folder/config.json: text_config."
+    """
+
+    values: dict[str, Any]
+    origin: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def label(self, key: str) -> str:
+        return self.origin + key
+
+    def _get(self, key: str, default: object, kinds: tuple[type, ...], wanted: str) -> Any:
+        value = self.values[key] if key in self else default
+        if value is None:
+            raise ValueError(f"{self.label(key)} is missing")
+        if type(value) not in kinds:
+            raise ValueError(f"{self.label(key)} must be {wanted}, not {json.dumps(value):.60}")
+        return value
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return bool(self._get(key, default, (bool,), "true or false"))
+
+    def number(self, key: str) -> float:
+        value = self._get(key, None, (int, float), "a number")
+        if not abs(value) <= sys.float_info.max:
+            raise ValueError(f"{self.label(key)} must be finite, not {value}")
+        return float(value)
+
+    def integer(self, key: str, low: int, high: int, default: int | None = None) -> int:
+        value = self._get(key, default, (int, float), "an integer")
+        check_range(self.label(key), value, low, high)
+        if value != int(value):
+            raise ValueError(f"{self.label(key)} must be an integer, not {value}")
+        return int(value)
+
+    def width(self, key: str) -> int:
+        value = self._get(key, None, (int, float), "an integer")
+        check_width(self.label(key), value)
+        return int(value)
+
+    def word(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, (str,), "a string")).strip().lower()
+
+    def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
+        value = self.word(key, default)
+        check_choice(f"{self.label(key)} is not supported: it", value, supported)
+        return value
+
+    def strings(self, key: str) -> list[str]:
+        return [str(value) for value in self._get(key, None, (list,), "a list")]
+
+    def section(self, key: str) -> "Config":
+        return Config(self._get(key, None, (dict,), "an object"), f"{self.label(key)}.")
+
+    def refuse(self, key: str, feature: str) -> None:
+        """Raises if the key turns on a feature that would change the result."""
+        if self.values.get(key):
+            raise ValueError(f"{self.label(key)} asks for {feature}, which is not supported")
+
+
+def read_config(files: Files, file: str) -> Config:
+    path = files.fetch(file)
+    return Config(read_object(path), f"{path}: ")

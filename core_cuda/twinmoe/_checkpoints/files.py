@@ -1,0 +1,99 @@
+"""A checkpoint's files, from a folder or from the Hugging Face Hub."""
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path, PureWindowsPath
+from typing import Any, Protocol
+
+Location = str | os.PathLike[str]
+
+MAX_JSON_BYTES = 2**27
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class Files(Protocol):
+    name: str
+
+    def fetch(self, file: str) -> Path:
+        """The file on local disk, or FileNotFoundError."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path
+
+    def fetch(self, file: str) -> Path:
+        path = self._path / file
+        if not path.is_file():
+            cause = "is a link to a missing file" if path.is_symlink() else "is missing"
+            raise FileNotFoundError(f"{path} {cause}")
+        # The file itself may be a link, as in the Hub's cache. The folders above it may not.
+        if not path.parent.resolve().is_relative_to(self._path.resolve()):
+            raise ValueError(f"{path} lies outside the checkpoint")
+        return path
+
+
+class Hub:
+    """Downloads each file when it is first asked for."""
+
+    def __init__(self, repository: str) -> None:
+        self.name = repository
+        self._revision: str | None = None
+        try:
+            self._download = importlib.import_module("huggingface_hub").hf_hub_download
+        except ImportError:
+            raise FileNotFoundError(
+                f"there is no folder {repository}; if it is a Hugging Face id, install "
+                "huggingface_hub"
+            ) from None
+
+    def fetch(self, file: str) -> Path:
+        try:
+            path = Path(self._download(self.name, file, revision=self._revision))
+        except Exception as error:  # the types vary with the library's version and HTTP client
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and fetching its {file} from Hugging Face failed: "
+                + " ".join(str(error).split())
+            ) from error
+        if path.parent.parent.name == "snapshots":
+            self._revision = path.parent.name  # so that all files come from one commit
+        return path
+
+
+def open_files(location: Location) -> Files:
+    if not isinstance(location, str | os.PathLike):
+        raise TypeError(
+            f"path must be a folder or a Hugging Face id, not {type(location).__name__}"
+        )
+    path = Path(os.path.expanduser(location))
+    if path.is_dir():
+        return Folder(path)
+    if path.exists():
+        raise ValueError(f"{path} is a file; give the checkpoint's folder")
+    if isinstance(location, str) and _HUB_ID.fullmatch(location):
+        return Hub(location)
+    raise FileNotFoundError(f"there is no folder {path}")
+
+
+def stays_inside(file: str) -> bool:
+    path = PureWindowsPath(file)  # splits at both kinds of slash, and knows drives
+    return not path.anchor and ".." not in path.parts
+
+
+def parse_object(data: bytes, origin: str) -> dict[str, Any]:
+    try:
+        value = json.loads(data)  # given bytes, it finds the encoding and skips a BOM
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{origin} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{origin} must hold a JSON object, not {type(value).__name__}")
+    return value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        raise ValueError(f"{path} has {size} bytes, over the limit of {MAX_JSON_BYTES}")
+    return parse_object(path.read_bytes(), str(path))

@@ -1,0 +1,65 @@
+"""Finds a layer among the tensor names, a safer guide than the config's lists of layers."""
+
+import re
+
+from twinmoe._checkpoints.families import BLOCK_NAMES, MODEL_NAMES, PROJECTION_NAMES
+from twinmoe._checkpoints.tensors import Tensors
+
+_MODEL = "|".join(map(re.escape, MODEL_NAMES))
+_IN_BLOCK = re.compile(
+    rf"(?P<prefix>(?:{_MODEL})layers\.(?P<layer>\d+)\.(?:{'|'.join(BLOCK_NAMES)}))\."
+    r"(?P<routed>experts\.|gate\.)?"
+)
+
+# What a tensor that no reader claimed would do, by a part of its name.
+_FEATURES = {
+    "shared_expert_gate": "a gated shared expert is not supported",
+    "g_idx": "act-order is not supported",
+    "zero_point": "zero points are not supported",
+    ".bias": "biases are not supported",
+}
+
+
+def _describe(layers: list[int]) -> str:
+    if len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1:
+        return f"{layers[0]} to {layers[-1]}"
+    return ", ".join(map(str, layers))
+
+
+def find_block(tensors: Tensors, layer: int | None) -> tuple[int, str]:
+    """The layer's index, None meaning the first with experts, and the prefix of its MoE block."""
+    layers: set[int] = set()
+    prefixes: dict[int, set[str]] = {}
+    for match in filter(None, map(_IN_BLOCK.match, tensors.names)):
+        layers.add(index := int(match["layer"]))
+        if match["routed"]:
+            prefixes.setdefault(index, set()).add(match["prefix"])
+    if not prefixes:
+        raise ValueError(
+            f"{tensors.origin} has no MoE layer: no tensor is under layers.N.mlp.experts"
+        )
+    if layer is None:
+        layer = min(prefixes)
+    if layer not in prefixes:
+        raise ValueError(
+            f"{tensors.origin}: layer {layer} {'is dense' if layer in layers else 'does not exist'}"
+            f"; the MoE layers are {_describe(sorted(prefixes))}"
+        )
+    prefix, *others = sorted(prefixes[layer])
+    if others:
+        raise ValueError(f"{tensors.origin}: layer {layer} is both {prefix} and {others[0]}")
+    return layer, prefix
+
+
+def find_projections(names: list[str], module: str) -> tuple[str, str, str]:
+    """How the gate, up and down projections are spelled among the names under `module`."""
+    parts = {part for name in names if name.startswith(f"{module}.") for part in name.split(".")}
+    return max(PROJECTION_NAMES, key=lambda spelling: len(parts.intersection(spelling)))
+
+
+def refuse_unclaimed(tensors: Tensors, names: list[str]) -> None:
+    for name in names:
+        if name not in tensors.claimed:
+            causes = (cause for part, cause in _FEATURES.items() if part in name)
+            cause = next(causes, "the config does not account for it")
+            raise ValueError(f"{tensors.origin}: tensor {name} cannot be applied: {cause}")

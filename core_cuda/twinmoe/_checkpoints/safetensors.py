@@ -1,0 +1,113 @@
+"""The safetensors file format: a length, a JSON header, then the tensors' bytes."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from twinmoe._checkpoints.files import MAX_JSON_BYTES, parse_object
+from twinmoe._specs import Spec
+
+_LENGTH_BYTES = 8
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor on disk. Its dtype is NumPy's name, or the file's if NumPy has none."""
+
+    path: Path
+    name: str
+    spec: Spec
+    start: int
+    end: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.path}: {self.name}"
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        """`out` is contiguous, with the tensor's shape and dtype."""
+        remaining = out.reshape(-1).view(np.uint8).data
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.start)
+            while remaining:
+                if not (count := file.readinto(remaining)):
+                    raise ValueError(f"{self.path} is truncated: it ends within {self.name}")
+                remaining = remaining[count:]
+
+
+def _are_sizes(values: object) -> bool:
+    return isinstance(values, list) and all(type(v) is int and 0 <= v < 2**63 for v in values)
+
+
+def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> Tensor:
+    match entry:
+        case {"dtype": str(code), "shape": shape, "data_offsets": [start, end]} if (
+            _are_sizes(shape) and len(shape) <= 64 and _are_sizes([start, end]) and start <= end
+        ):
+            dtype = _DTYPES.get(code)
+            if dtype is not None and math.prod(shape) * dtype.itemsize != end - start:
+                raise ValueError(
+                    f"{path}: {name} has {end - start} bytes, which contradicts its shape {shape} "
+                    f"and dtype {dtype.name}"
+                )
+            spec = Spec(tuple(shape), code if dtype is None else dtype.name)
+            return Tensor(path, name, spec, data_start + start, data_start + end)
+    raise ValueError(f"{path}: {name} has no valid dtype, shape and data_offsets")
+
+
+def read_header(path: Path) -> dict[str, Tensor]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        opening = file.read(_LENGTH_BYTES)
+        length = int.from_bytes(opening, "little")
+        data_start = _LENGTH_BYTES + length
+        if opening == b"version ":
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        if length > MAX_JSON_BYTES:
+            raise ValueError(
+                f"{path} is not a safetensors file: its header would have {length} bytes, over "
+                f"the limit of {MAX_JSON_BYTES}"
+            )
+        if data_start > size:
+            raise ValueError(f"{path} is truncated: it ends within its header, at {size} bytes")
+        header = parse_object(file.read(length), f"the header of {path}")
+    header.pop("__metadata__", None)
+    tensors = {name: _parse_entry(path, name, entry, data_start) for name, entry in header.items()}
+
+    # Together these two checks bound what a file can make us allocate by the file's size.
+    in_order = sorted(tensors.values(), key=lambda tensor: (tensor.start, tensor.end))
+    for before, after in pairwise(in_order):
+        if after.start < before.end:
+            raise ValueError(f"{after.label} overlaps {before.name}")
+    if in_order and (needed := in_order[-1].end) > size:
+        raise ValueError(f"{path} is truncated: it has {size} bytes of {needed}")
+    return tensors
+
+
+def write(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    header, start = {}, 0
+    for name, array in arrays.items():
+        offsets = start, start + array.nbytes
+        header[name] = {"dtype": codes[array.dtype], "shape": array.shape, "data_offsets": offsets}
+        start += array.nbytes
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        file.writelines(array.tobytes() for array in arrays.values())

@@ -1,0 +1,78 @@
+"""A checkpoint's tensors by name, whether in one file or spread over shards."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from twinmoe._checkpoints.files import Files, read_object, stays_inside
+from twinmoe._checkpoints.safetensors import Tensor, read_header
+from twinmoe._specs import check_choice
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    shards = read_object(path).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
+        raise ValueError(f"{path}: weight_map must map tensor names to file names")
+    for file in set(shards.values()):
+        if not stays_inside(file):
+            raise ValueError(f"{path} names {file!r}, which is outside the checkpoint")
+        if not file.endswith(".safetensors"):
+            raise ValueError(f"{path} names {file!r}; only .safetensors files are read")
+    return shards
+
+
+class Tensors:
+    """Opens a shard only when one of its tensors is asked for.
+
+    `claimed` holds the names that a reader has accounted for. Any other tensor in the layer may
+    change its result, so the layer is refused.
+    """
+
+    def __init__(self, files: Files) -> None:
+        self.origin = files.name
+        self.claimed: set[str] = set()
+        self._files = files
+        self._headers: dict[str, dict[str, Tensor]] = {}
+        self._shard_of = self._find_shards()
+
+    def _find_shards(self) -> dict[str, str]:
+        try:
+            return dict.fromkeys(self._header(_SINGLE), _SINGLE)
+        except FileNotFoundError as no_single:
+            try:
+                return _read_index(self._files.fetch(_INDEX))
+            except FileNotFoundError as no_index:
+                raise FileNotFoundError(
+                    f"{no_single}, and {no_index}; pickled weights (.bin, .pt) are never read"
+                ) from None
+
+    def _header(self, file: str) -> dict[str, Tensor]:
+        if file not in self._headers:
+            self._headers[file] = read_header(self._files.fetch(file))
+        return self._headers[file]
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._shard_of.keys()
+
+    def find(self, name: str) -> Tensor:
+        if name not in self._shard_of:
+            raise ValueError(f"{self.origin}: tensor {name} is missing")
+        file = self._shard_of[name]
+        if name not in (header := self._header(file)):
+            raise ValueError(f"{self.origin}: tensor {name} is missing from its shard {file}")
+        return header[name]
+
+    def claim(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> Tensor:
+        """The tensor, if it has the shape that the config implies."""
+        tensor = self.find(name)
+        check_choice(f"{tensor.label}'s dtype", tensor.spec.dtype, dtypes)
+        if tensor.spec.shape != shape:
+            raise ValueError(
+                f"{tensor.label} has shape {list(tensor.spec.shape)}, but the config implies "
+                f"{list(shape)}"
+            )
+        self.claimed.add(name)
+        return tensor

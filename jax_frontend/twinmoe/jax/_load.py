@@ -1,0 +1,80 @@
+"""Loads checkpoints into JAX arrays."""
+
+import os
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from numpy.typing import NDArray
+
+from twinmoe import _loading
+from twinmoe._weights import Block
+from twinmoe.jax._binding import call
+
+
+def _find_device(device: Any) -> Any:
+    if device is None or isinstance(device, jax.Device):
+        return device
+    if isinstance(device, jax.sharding.Sharding):
+        only, *others = device.device_set
+        if others:
+            raise ValueError("device must be one device; load each one's experts with shard=")
+        return only
+    if isinstance(device, bool) or not isinstance(device, str | int):
+        raise TypeError(f"device must be a jax.Device, str or int, not {type(device).__name__}")
+    kind, index = _loading.parse_device(str(device))
+    try:
+        devices = jax.local_devices(backend=kind)
+    except RuntimeError:
+        devices = []
+    if (index or 0) >= len(devices):
+        raise ValueError(
+            f"device {str(device)!r} is not available: JAX sees {len(devices)} {kind} devices"
+        )
+    return devices[index or 0]
+
+
+@partial(jax.jit, donate_argnums=0)
+def _update(whole: jax.Array, part: jax.Array, start: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(whole, part, start, axis=0)
+
+
+class Target:
+    """See `_loading.Target`. Without a device, arrays stay uncommitted, like JAX's own."""
+
+    def __init__(self, device: Any) -> None:
+        self.device = _find_device(device)
+
+    def upload(self, array: NDArray[Any]) -> jax.Array:
+        uploaded: jax.Array = jax.device_put(array, self.device)
+        return uploaded
+
+    def allocate(self, like: jax.Array, count: int) -> jax.Array:
+        # Given `device=`, JAX fills the array on the default device and then copies it.
+        with jax.default_device(next(iter(like.devices()))):
+            return jnp.zeros((count, *like.shape[1:]), like.dtype)
+
+    def write(self, whole: jax.Array, part: jax.Array, start: int) -> jax.Array:
+        updated: jax.Array = _update(whole, part, start)
+        return updated.block_until_ready()
+
+
+def load_block(
+    path: str | os.PathLike[str],
+    layer: int,
+    device: Any = None,
+    shard: tuple[int, int] | None = None,
+) -> Block[jax.Array]:
+    """Loads one MoE layer of a safetensors checkpoint.
+
+    Args:
+        path: the checkpoint's folder, or its Hugging Face id if huggingface_hub is installed.
+        layer: the index of the decoder layer.
+        device: a jax.Device, a name such as "cuda:1", or a GPU index. None is the default device.
+        shard: (rank, world) loads only that rank's consecutive E / world experts. The router and
+            the shared expert stay whole.
+    """
+    # Loading reuses its host buffers, so it must run now even if the caller is being traced.
+    with jax.core.eval_context():
+        return _loading.load_block(call, Target(device), path, layer, shard)

@@ -1,0 +1,68 @@
+"""Loads checkpoints into torch tensors."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from twinmoe import _loading
+from twinmoe._weights import Block
+from twinmoe.torch._binding import call
+
+Device = torch.device | str | int | None
+
+
+def _find_device(device: Device) -> torch.device:
+    if device is None:
+        device = torch.get_default_device()
+    if isinstance(device, bool) or not isinstance(device, torch.device | str | int):
+        raise TypeError(f"device must be a torch.device, str or int, not {type(device).__name__}")
+    kind, index = _loading.parse_device(str(device))
+    if kind == "cpu":
+        return torch.device("cpu")
+    if (index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device {str(device)!r} is not available: torch sees {count} GPUs")
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
+
+
+class Target:
+    """See `_loading.Target`."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = _find_device(device)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        # from_numpy knows no bfloat16, so the data crosses as bytes.
+        host = torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+        return host.to(self.device)
+
+    def allocate(self, like: torch.Tensor, count: int) -> torch.Tensor:
+        return torch.empty(count, *like.shape[1:], dtype=like.dtype, device=self.device)
+
+    def write(self, whole: torch.Tensor, part: torch.Tensor, start: int) -> torch.Tensor:
+        whole[start : start + len(part)] = part
+        return whole
+
+
+def load_block(
+    path: str | os.PathLike[str],
+    layer: int,
+    device: Device = None,
+    shard: tuple[int, int] | None = None,
+) -> Block[torch.Tensor]:
+    """Loads one MoE layer of a safetensors checkpoint.
+
+    Args:
+        path: the checkpoint's folder, or its Hugging Face id if huggingface_hub is installed.
+        layer: the index of the decoder layer.
+        device: a torch.device, a name such as "cuda:1", or a GPU index. None is the default device.
+        shard: (rank, world) loads only that rank's consecutive E / world experts. The router and
+            the shared expert stay whole.
+    """
+    target = Target(device)
+    block = _loading.load_block(call, target, path, layer, shard)
+    if target.device.type == "cuda":
+        torch.cuda.current_stream(target.device).synchronize()  # any stream may use the block
+    return block
