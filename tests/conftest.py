@@ -7,6 +7,14 @@ import pytest
 # JAX reads these when it starts. Without the second it takes most of the GPU from torch.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# The oracle's matrices are small, and threads only fight those of other test processes.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+
+pytest.register_assert_rewrite("harness")
+
+import harness  # noqa: E402
 
 
 @functools.cache
@@ -26,6 +34,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=harness.backend_params("torch", "jax", "emulated"))
+def backend(request):
+    """The public functions over NumPy arrays. `harness.only` chooses other back ends."""
+    return harness.make_backend(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,60 @@
+"""PyTorch and JAX give the same bits, eager and compiled."""
+
+import numpy as np
+import pytest
+
+from harness import Jax, Torch, assert_same_bits
+from layers import Scheme, random_layer
+from twinmoe import Block, Router
+
+
+def everything(module):
+    def run(x, block):
+        ids, weights = module.route(x, block.router)
+        return (
+            ids,
+            weights,
+            module.moe(x, block.experts, ids, weights),
+            module.moe(x, block.experts, ids, weights, batch_invariant=True),
+            module.moe_block(x, block),
+        )
+
+    return run
+
+
+def test_layer(device):
+    torch, jax = Torch(device), Jax(device)
+    layer = random_layer(16, 528, 144)
+    router = Router(
+        weight=layer.values[0][:, 0],
+        selection_bias=np.linspace(0, 0.1, 16, dtype=np.float32),
+        top_k=4,
+        scoring="sigmoid",
+        num_groups=4,
+        top_groups=2,
+        scaling_factor=2.827,  # not exact in float32, and passed differently by each frontend
+    )
+    shared = random_layer(1, 528, 80, Scheme("unquantized", None)).experts
+    block = Block(router=router, experts=layer.experts, shared=shared)
+    in_torch, in_jax = everything(torch.module), everything(jax.module)
+    others = [
+        (torch, torch.torch.compile(in_torch, fullgraph=True, dynamic=False)),
+        (jax, in_jax),
+        (jax, jax.jax.jit(in_jax)),
+    ]
+    for tokens, dtype in (3, "bfloat16"), (150, "float16"):
+        x = layer.inputs(tokens, 1, dtype)[0]
+        want = torch.run(in_torch, x, block)
+        assert np.isfinite(want[-1].astype(np.float32)).all()
+        for backend, function in others:
+            assert_same_bits(backend.run(function, x, block), want)
+
+
+@pytest.mark.parametrize("group_size", [64, None])
+def test_quantizing(device, group_size):
+    torch, jax = Torch(device), Jax(device)
+    weights = random_layer(2, 144, 80, Scheme("unquantized", None, "float32")).values
+    want = torch.quantize_experts(*weights, "int4", group_size)
+    compiled = jax.jax.jit(jax.module.quantize_experts, static_argnums=(3, 4))
+    assert_same_bits(jax.run(compiled, *weights, "int4", group_size), want)
+    assert_same_bits(jax.run(jax.jax.jit(jax.module.dequantize), want), torch.dequantize(want))

@@ -1,0 +1,145 @@
+"""Scratch is large enough for every kernel variant, may hold anything, and is bounded."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from harness import (
+    ACTIVATION_DTYPES,
+    FLOAT_DTYPES,
+    assert_close,
+    assert_same_bits,
+    guarded,
+    make_backend,
+    only,
+    tree_map,
+)
+from layers import INT4, Scheme, random_layer
+from twinmoe import Block, Router, _formats, _ops
+from twinmoe._specs import Spec
+
+MAX_TOKENS = 257
+EDGES = (1, 8, 9, 16, 17, 32, 33, 64, 65, 129, 257)
+UNQUANTIZED = [Scheme("unquantized", None, dtype) for dtype in FLOAT_DTYPES]
+
+
+def one_token_each(slots):
+    """Tiles are chosen by slots per expert, so unused slots bring a wider tile to the same rows."""
+    ids = np.full((MAX_TOKENS, slots), -1)
+    ids[:, slots // 2] = np.arange(MAX_TOKENS)
+    return None, ids
+
+
+# The number of experts, None for as many as tokens, and the ids of the largest batch.
+ROUTINGS = {
+    "one expert": (1, np.zeros((MAX_TOKENS, 1))),
+    "one hot expert of many": (None, np.zeros((MAX_TOKENS, 1))),
+    "even": (4, np.arange(2 * MAX_TOKENS).reshape(-1, 2) % 4),
+    **{f"one token each of {slots} slots": one_token_each(slots) for slots in (1, 6, 16, 64)},
+}
+
+
+def sweep(backend, routing, scheme, dtype, token_counts, batch_invariant=False):
+    count, ids = ROUTINGS[routing]
+    layer = random_layer(count or MAX_TOKENS, 80, 48, scheme)
+    x, ids = layer.inputs(MAX_TOKENS, 1, dtype)[0], ids.astype(np.int32)
+    weights = np.random.default_rng(0).uniform(0.1, 1, ids.shape).astype(np.float32)
+    want = layer.expected(x, ids, weights)
+    for tokens in token_counts:
+        experts = tree_map(lambda array, kept=count or tokens: array[:kept], layer.experts)
+        y = backend.moe(
+            x[:tokens], experts, ids[:tokens], weights[:tokens], batch_invariant=batch_invariant
+        )
+        assert_close(y, want[:tokens], f"at T={tokens}")
+
+
+@only("guarded")
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_every_token_count(backend, routing):
+    sweep(backend, routing, INT4, "bfloat16", range(1, MAX_TOKENS + 1))
+
+
+@only("guarded")
+@pytest.mark.parametrize("dtype", ACTIVATION_DTYPES)
+@pytest.mark.parametrize("scheme", [INT4, Scheme("int4", None, "float32"), *UNQUANTIZED], ids=str)
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_every_variant(backend, scheme, dtype, batch_invariant):
+    for routing in ("one expert", "one hot expert of many", "one token each of 64 slots"):
+        sweep(backend, routing, scheme, dtype, EDGES, batch_invariant)
+
+
+@only("emulated")
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_tile_edges_emulated(backend, routing):
+    sweep(backend, routing, INT4, "bfloat16", (1, 9, 17, 33) if "each" in routing else EDGES)
+
+
+@only("emulated")
+@pytest.mark.parametrize("scheme", [INT4, Scheme(group_size=128), UNQUANTIZED[0]], ids=str)
+@pytest.mark.parametrize("sm_count", [1, 2, 5, 132, 400])
+def test_any_number_of_sms(backend, scheme, sm_count):
+    """The count decides where sums are split between thread blocks, unless `batch_invariant`."""
+    import emulator
+
+    layer = random_layer(3, 464, 144, scheme)
+    x, ids, weights = layer.inputs(10, 2)
+    invariant = backend.moe(x, layer.experts, ids, weights, batch_invariant=True)
+    emulator.set_sm_count(sm_count)
+    assert_close(backend.moe(x, layer.experts, ids, weights), layer.expected(x, ids, weights))
+    assert_same_bits(backend.moe(x, layer.experts, ids, weights, batch_invariant=True), invariant)
+
+
+@pytest.mark.parametrize("tokens", [1, 30, 200])
+def test_old_contents_do_not_matter(device, tokens):
+    layer = random_layer(8, 528, 144)
+    x = layer.inputs(tokens, 1)[0]
+    block = Block(
+        router=Router(weight=layer.values[0][:, 0], top_k=3),
+        experts=layer.experts,
+        shared=random_layer(1, 528, 80, UNQUANTIZED[0]).experts,
+    )
+    want = make_backend(f"torch-{device}").moe_block(x, block)
+    for poison in (0x00, 0x01, 0x7F, 0xFF):
+        assert_same_bits(guarded(device, poison).moe_block(x, block), want)
+
+
+def plan_scratch(tokens, top_k, experts, hidden, intermediate, scheme, batch_invariant):
+    format = _formats.FORMATS[scheme.format]
+    operands = [
+        Spec((tokens, hidden), "bfloat16"),
+        Spec((tokens, top_k), "int32"),
+        Spec((tokens, top_k), "float32"),
+        None,
+    ]
+    for shape in (experts, 2 * intermediate, hidden), (experts, hidden, intermediate):
+        codes = _formats.packed_codes_shape(format, *shape)
+        scales = _formats.packed_scales_shape(*shape, scheme.group_size)
+        if format.quantized:
+            operands += [Spec(codes, format.code_dtypes[0]), Spec(scales, scheme.dtype)]
+        else:
+            operands += [Spec(codes, scheme.dtype), None]
+    options = scheme.format, scheme.group_size, hidden, intermediate, batch_invariant
+    return _ops.moe.plan(operands, options).scratch.shape[0]
+
+
+@pytest.mark.parametrize("scheme", [INT4, *UNQUANTIZED], ids=str)
+def test_scratch_bound(scheme):
+    for case in itertools.product(
+        (0, 1, 8, 100, 4096, 37_450, 2**17, 2**20, 2**24),
+        (1, 8, 16, 1024),
+        (1, 8, 384, 4096),
+        (16, 2880, 7168, 2**16),
+        (16, 2048, 2**16),
+    ):
+        tokens, top_k, _, hidden, intermediate = case
+        bound = tokens * top_k * (hidden + intermediate) * 2 + 64 * 2**20
+        for batch_invariant in (False, True):
+            assert 0 <= plan_scratch(*case, scheme, batch_invariant) <= bound, case
+
+
+def test_router_scratch_bound():
+    for tokens, experts in itertools.product((0, 1, 4096, 2**20, 2**24), (1, 8, 384, 4096)):
+        operands = Spec((tokens, 7168), "bfloat16"), Spec((experts, 7168), "float32"), None
+        plan = _ops.route.plan(operands, (1, "softmax", 1, 1, True, 1.0))
+        assert 0 <= plan.scratch.shape[0] <= 64 * 2**20, (tokens, experts)
