@@ -1,17 +1,19 @@
 """twinmoe for JAX. The functions run eagerly and under jit, vmap, scan and shard_map."""
 
-import jax
+from twinmoe.jax import _arguments
+from twinmoe.jax._binding import call as _call
+from twinmoe.jax._load import load_block
 
+import jax
 from twinmoe import _layer, _packing
 from twinmoe._weights import Block, Experts, Router
-from twinmoe.jax._binding import call as _call
-from twinmoe.jax._binding import spec_of as _spec_of
 
 __all__ = [
     "Block",
     "Experts",
     "Router",
     "dequantize",
+    "load_block",
     "moe",
     "moe_block",
     "quantize_experts",
@@ -62,7 +64,8 @@ def quantize_experts(
 
     A `group_size` of None gives one scale per row.
     """
-    return _packing.quantize_experts(_call, _spec_of, gate, up, down, format, group_size)
+    _arguments.check_devices([("gate", gate), ("up", up), ("down", down)])
+    return _packing.quantize_experts(_call, _arguments.spec_of, gate, up, down, format, group_size)
 
 
 def dequantize(experts: Experts[jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:

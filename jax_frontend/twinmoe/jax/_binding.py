@@ -1,34 +1,65 @@
-"""Every op of the core as an XLA FFI call."""
+"""Binds every declared op, under each of JAX's transformations."""
 
 from functools import partial
+from typing import NoReturn
+
+from twinmoe.jax import _ffi
+from twinmoe.jax._arguments import read_operands, read_options
+from twinmoe.jax._batching import batchable
+from twinmoe.jax._kernel import Kernel, Operands, Results
+from twinmoe.jax._sharding import run_sharded
 
 import jax
-import numpy as np
-
-from twinmoe import _native
+from twinmoe import _ops  # noqa: F401  (fills OPS)
 from twinmoe._declare import OPS, Op, Option
-from twinmoe._specs import Spec
 from twinmoe._weights import PYTREES, tree_fields
 
-for pytree in PYTREES:
-    jax.tree_util.register_dataclass(pytree, *tree_fields(pytree))
-for name in OPS:
-    jax.ffi.register_ffi_target(f"twinmoe_{name}", _native.xla_handler(False), "cpu")
-    jax.ffi.register_ffi_target(f"twinmoe_{name}", _native.xla_handler(True), "CUDA")
+_ffi.register(list(OPS.values()))
+for _pytree in PYTREES:
+    jax.tree_util.register_dataclass(_pytree, *tree_fields(_pytree))
 
 
-def spec_of(name: str, array: jax.Array) -> Spec:
-    if not isinstance(array, jax.Array | np.ndarray):
-        raise TypeError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
-    return Spec(array.shape, array.dtype.name)
+def _check_traced(op: Op, options: tuple[Option, ...], arrays: Operands) -> None:
+    for name, array in arrays.items():
+        if any(map(jax.export.is_symbolic_dim, array.shape)):
+            raise ValueError(f"{op.label(name)} must have a static shape, not {array.shape}")
+        if jax.typeof(array).manual_axis_type.unreduced:
+            raise ValueError(f"{op.label(name)} is an unreduced sum; apply jax.lax.psum first")
+    op.rule(*_ffi.specs(op, arrays), *options)  # before sharding, so that errors give whole shapes
 
 
-@partial(jax.jit, static_argnums=(0, 2))
-def call(
-    op: Op, operands: tuple[jax.Array | None, ...], options: tuple[Option, ...]
-) -> tuple[jax.Array, ...]:
-    specs = [a if a is None else spec_of(n, a) for n, a in zip(op.operands, operands, strict=True)]
-    plan = op.plan(specs, options)
-    shapes = [jax.ShapeDtypeStruct(*spec) for spec in (*plan.results, plan.scratch)]
-    run = jax.ffi.ffi_call(f"twinmoe_{op.name}", shapes, vmap_method="sequential")
-    return tuple(run(*(a for a in operands if a is not None), **plan.attributes)[:-1])
+def _trace(op: Op, options: tuple[Option, ...], arrays: Operands) -> Results:
+    _check_traced(op, options, arrays)
+    mapped = frozenset(op.mapped).intersection(arrays)
+    # The mapped operands are tokens, except in the ops that convert weights, which have no others.
+    weights = [name for name in arrays if name not in mapped] or list(arrays)
+    kernel = Kernel(
+        run=batchable(partial(_ffi.run, op, options), mapped),
+        axes={name: (0,) if name in mapped else () for name in op.operands if name in arrays},
+        weights={name: op.label(name) for name in weights},
+    )
+
+    def refuse_gradient(*_: object) -> NoReturn:
+        raise NotImplementedError(
+            f"twinmoe's {op.name} has no gradient; pass its inputs through jax.lax.stop_gradient"
+        )
+
+    # JAX calls the rule only if an operand depends on what is being differentiated.
+    run = jax.custom_jvp(lambda arrays: run_sharded(kernel, arrays))
+    run.defjvp(refuse_gradient)
+    return run(arrays)
+
+
+def _compile(op: Op) -> jax.stages.Wrapped:
+    traced = partial(_trace, op)
+    traced.__name__ = op.name  # type: ignore[attr-defined]
+    return jax.jit(traced, static_argnums=0)
+
+
+_COMPILED = {op: _compile(op) for op in OPS.values()}
+
+
+def call(op: Op, operands: tuple[jax.Array | None, ...], options: tuple[Option, ...], /) -> Results:
+    with jax.disable_jit(False):  # the sharding rules hold only in a compiled program
+        results: Results = _COMPILED[op](read_options(op, options), read_operands(op, operands))
+    return results

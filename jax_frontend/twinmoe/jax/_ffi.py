@@ -1,0 +1,53 @@
+"""Registers the native handlers with XLA and calls them."""
+
+# Parts of JAX have no annotations.
+# mypy: allow-untyped-calls
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from twinmoe import _native
+from twinmoe._declare import Op, Option
+from twinmoe._specs import Spec
+
+
+def _check_api_version() -> None:
+    """A handler newer than jaxlib would stop JAX's whole backend from starting."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    major, minor = _native.xla_api_version()
+    if int(found["MAJOR"]) != major or int(found["MINOR"]) < minor:
+        raise ImportError(
+            f"twinmoe was built for XLA FFI {major}.{minor}, but this jaxlib has "
+            f"{found['MAJOR']}.{found['MINOR']}; upgrade the older of the two packages"
+        )
+
+
+def _target(op: Op) -> str:
+    return f"twinmoe_{op.name}"
+
+
+def register(ops: Sequence[Op]) -> None:
+    """Starts no backend. A CPU-only build registers for CUDA too, to give its own error there."""
+    _check_api_version()
+    for op in ops:
+        jax.ffi.register_ffi_target(_target(op), _native.xla_handler(cuda=False), platform="cpu")
+        jax.ffi.register_ffi_target(_target(op), _native.xla_handler(cuda=True), platform="CUDA")
+
+
+def specs(op: Op, arrays: dict[str, jax.Array]) -> list[Spec | None]:
+    given = {name: Spec(array.shape, array.dtype.name) for name, array in arrays.items()}
+    return [given.get(name) for name in op.operands]
+
+
+def run(op: Op, options: tuple[Option, ...], arrays: dict[str, jax.Array]) -> tuple[jax.Array, ...]:
+    """Runs `op` on one device's arrays."""
+    plan = op.plan(specs(op, arrays), options)
+    shapes = [jax.ShapeDtypeStruct(*spec) for spec in (*plan.results, plan.scratch)]
+    operands = [arrays[name] for name in op.operands if name in arrays]
+    *results, _ = jax.ffi.ffi_call(_target(op), shapes)(*operands, **plan.attributes)
+    # shard_map takes an FFI result for replicated, and would let a missing psum through.
+    axes = {axis for array in operands for axis in jax.typeof(array).manual_axis_type.varying}
+    return tuple(jax.lax.pcast(result, tuple(axes), to="varying") for result in results)
