@@ -3,8 +3,7 @@
 Notation: T tokens, E experts, k experts a token, H hidden size, I expert intermediate size.
 """
 
-from twinmoe.torch import _arguments, _binding, _pytrees
-from twinmoe.torch._load import load_block
+from twinmoe.torch import _arguments, _binding, _load, _pytrees
 
 from torch import Tensor as _Tensor
 from twinmoe import _layer, _packing
@@ -23,6 +22,8 @@ __all__ = [
 ]
 
 _pytrees.register()
+
+load_block = _pytrees.with_static_shapes(_load.load_block)
 
 
 def route(x: _Tensor, router: Router[_Tensor]) -> tuple[_Tensor, _Tensor]:
@@ -63,6 +64,7 @@ def moe_block(
     return _layer.moe_block(_binding.call, x, block, activations, batch_invariant)
 
 
+@_pytrees.with_static_shapes
 def quantize_experts(
     gate: _Tensor, up: _Tensor, down: _Tensor, format: str, group_size: int | None = None
 ) -> Experts[_Tensor]:

@@ -14,7 +14,7 @@ from torch.overrides import has_torch_function
 from twinmoe import _ops  # noqa: F401 (fills OPS)
 from twinmoe._declare import OPS, Op
 
-_LIBRARY = torch.library.Library("twinmoe", "FRAGMENT")
+_LIBRARY: Any = torch.library.Library("twinmoe", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 def _schema(op: Op) -> str:

@@ -65,4 +65,4 @@ def may_be_asked(requires_grad: bool) -> bool:
 def forward_only(name: str, compute: Callable[[], Any], operands: Sequence[Tensor | None]) -> Any:
     """The results of `compute()`, tied to `operands` so that differentiating them raises."""
     with enable_single_level_autograd_function():
-        return _NoGradient.apply(name, compute, *operands)
+        return _NoGradient.apply(name, compute, *operands)  # type: ignore[attr-defined]

@@ -9,14 +9,13 @@ from twinmoe.torch._arguments import Operands, Options, describe
 
 import torch
 from torch import _C, Tensor
+from torch._C._dynamo.guards import TensorGuards
 from twinmoe._declare import Op
 from twinmoe._specs import Spec
 
 _ALIGNMENT = 16
 _MAX_KEYS = 1024
 _MAX_LAUNCHES_PER_KEY = 8
-
-_dispatch: Any = _C  # its stubs omit most of the dispatcher
 
 # The dispatch keys at which nothing happens to our ops, while no gradient is wanted.
 _PLAIN_KEYS = reduce(
@@ -62,9 +61,7 @@ class Launch:
         plan = op.plan(specs, options)
         given = [tensor for tensor in operands if tensor is not None]
         # One call into C++ compares what would take Python several times as long to read.
-        self.fits = _dispatch._dynamo.guards.TensorGuards(
-            *given, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        self.fits = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         keys = reduce(or_, map(_C._dispatch_keys, given), _C._dispatch_tls_local_include_set())
         self.plain = are_plain(keys - _C._dispatch_tls_local_exclude_set())
         self.requires_grad = any(tensor.requires_grad for tensor in given)

@@ -1,11 +1,16 @@
 """Makes the weight classes pytrees whose leaves are tensors alone."""
 
+import functools
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch.utils import _pytree
 from twinmoe._weights import PYTREES, tree_fields
+
+Arguments = ParamSpec("Arguments")
+Tree = TypeVar("Tree")
 
 # The names of the children that are given, and every other field with its value.
 Context = tuple[tuple[str, ...], tuple[tuple[str, Any], ...]]
@@ -49,3 +54,21 @@ def _register(pytree: type) -> None:
 def register() -> None:
     for pytree in PYTREES:
         _register(pytree)
+
+
+def with_static_shapes(make: Callable[Arguments, Tree]) -> Callable[Arguments, Tree]:
+    """Has torch.compile treat the shapes of the weights that `make` returns as it does parameters'.
+
+    Otherwise `dynamic=True` ties the token count to any equal size of theirs, and recompiles.
+    """
+
+    @functools.wraps(make)
+    def make_and_mark(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tree:
+        tree = make(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            for leaf in _pytree.tree_leaves(tree):
+                # As torch._dynamo.mark_static does, whose import takes seconds.
+                leaf._dynamo_static_indices = set(range(leaf.ndim))
+        return tree
+
+    return make_and_mark

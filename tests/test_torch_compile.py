@@ -1,0 +1,149 @@
+"""The ops under opcheck, torch.compile and torch.export."""
+
+import dataclasses
+import io
+
+import pytest
+import torch
+import twinmoe.torch as tm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from torch_cases import assert_same, make_block, make_experts, make_inputs
+from twinmoe._declare import OPS
+
+TOKENS = 2, 17, 257
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.made.append((function, args))
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_opcheck(device, name):
+    with Calls() as calls:
+        block = make_block(device)
+        tm.moe_block(make_inputs(device)[0], block)
+        tm.dequantize(block.experts)
+    op = getattr(torch.ops.twinmoe, name).default
+    # One call for each choice of optional operands.
+    samples = {
+        tuple(arg is None for arg in args): args for function, args in calls.made if function is op
+    }
+    assert samples, f"no call above reaches {name}"
+    for args in samples.values():
+        torch.library.opcheck(op, args)
+        # The test left out compares gradients.
+        torch.library.opcheck(
+            op,
+            [with_grad(arg) for arg in args],
+            test_utils=("test_schema", "test_autograd_registration", "test_faketensor"),
+        )
+
+
+def with_grad(arg):
+    floating = isinstance(arg, torch.Tensor) and arg.is_floating_point()
+    return arg.clone().requires_grad_() if floating else arg
+
+
+@pytest.mark.parametrize("closed_over", [False, True])
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_one_graph_serves_every_token_count(device, closed_over, dynamic):
+    block = make_block(device)
+
+    def layers(x, block):
+        return tm.moe_block(x, block), tm.moe(x, block.experts, *tm.route(x, block.router))
+
+    function, rest = ((lambda x: layers(x, block)), ()) if closed_over else (layers, (block,))
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
+    for tokens in TOKENS:
+        x = make_inputs(device, tokens)[0]
+        if not dynamic:
+            torch._dynamo.mark_dynamic(x, 0)
+        with torch.compiler.set_stance("default" if tokens == TOKENS[0] else "fail_on_recompile"):
+            assert_same(compiled(x, *rest), layers(x, block))
+
+
+def test_one_graph_serves_a_loaded_block(device, checkpoints):
+    block = tm.load_block(checkpoints / "dsv3_ct_int4_g32", 1, device)
+    compiled = torch.compile(tm.moe_block, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in TOKENS:
+        x = make_inputs(device, tokens, hidden=block.experts.hidden_size)[0]
+        with torch.compiler.set_stance("default" if tokens == TOKENS[0] else "fail_on_recompile"):
+            assert_same(compiled(x, block), tm.moe_block(x, block))
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_a_compiled_function_follows_its_weights(device, dynamic):
+    compiled = torch.compile(tm.moe_block, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    x, block = make_inputs(device)[0], make_block(device)
+    for other in (
+        block,
+        make_block(device, seed=1),
+        dataclasses.replace(block, shared=None),
+        dataclasses.replace(block, experts=make_experts(device, intermediate=96)),
+        dataclasses.replace(block, router=dataclasses.replace(block.router, top_k=3)),
+        dataclasses.replace(block, router=dataclasses.replace(block.router, scaling_factor=0.5)),
+        dataclasses.replace(block, router=dataclasses.replace(block.router, scaling_factor=4.0)),
+    ):
+        assert_same(compiled(x, other), tm.moe_block(x, other))
+
+
+def test_compiled_views_and_inference_mode(device):
+    block = make_block(device)
+    wide = make_inputs(device, hidden=256)[0]
+
+    def layer(wide):
+        return tm.moe_block(wide[:, 1:129], block)
+
+    with torch.inference_mode():
+        assert_same(torch.compile(layer, fullgraph=True)(wide), layer(wide))
+
+
+def test_compiling_names_a_wrong_argument():
+    compiled = torch.compile(tm.moe_block, backend="aot_eager", fullgraph=True)
+    x, block = make_inputs("cpu")[0], make_block("cpu")
+    with pytest.raises(RuntimeError, match="x must have dtype bfloat16 or float16"):
+        compiled(x.float(), block)
+    with pytest.raises(RuntimeError, match="batch_invariant must be of type bool"):
+        compiled(x, block, batch_invariant=1)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, block=None):
+        super().__init__()
+        self.block = block
+
+    def forward(self, x, block=None):
+        return tm.moe_block(x, block or self.block)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("as_input", [False, True])
+def test_export_with_a_dynamic_token_count(device, strict, as_input):
+    block = dataclasses.replace(make_block(device), shared=None)
+    layer, rest = (Layer(), (block,)) if as_input else (Layer(block), ())
+    x = make_inputs(device)[0]
+    shapes = torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("T")}
+    program = torch.export.export(layer, (x, *rest), dynamic_shapes=shapes, strict=strict)
+    program.example_inputs = None  # these would be pickled
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    rest = tree_map(lambda tensor: tensor.flip(0), rest)
+    for module in program.run_decompositions().module(), torch.export.load(file).module():
+        for tokens in 0, 1, *TOKENS:
+            x = make_inputs(device, tokens)[0]
+            assert_same(module(x, *rest), layer(x, *rest))
