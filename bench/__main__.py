@@ -1,0 +1,94 @@
+"""python -m bench"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import bench
+from bench import report, runner
+from bench.cases import CASES, TOKENS, Settings
+from bench.contenders import CONTENDERS
+from bench.results import ERROR_LIMIT
+from bench.worker import WorkerError
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description=bench.__doc__,
+        epilog="The exit status is 1 if a contender failed. One that cannot run a case is listed.",
+    )
+    add = parser.add_argument
+    for flag, choices in (("--cases", list(CASES)), ("--only", list(CONTENDERS))):
+        listed = f"any of {', '.join(choices)} (default: all)"
+        add(flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=listed)
+    add("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
+    add("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="of the activations")
+    add("--batch-invariant", action="store_true", help="ask that of twinmoe; the rest are as usual")
+    add(
+        "--check",
+        action="store_true",
+        help=f"fail a contender that is over {ERROR_LIMIT:.0%}% from a dense float32 layer",
+    )
+    add("--host-time", action="store_true", help="also time the host in an eager 1-token moe call")
+    add("--json", type=Path, metavar="FILE", help="keep the results so far in this file")
+    add(
+        "--peers",
+        type=Path,
+        metavar="DIR",
+        help="a folder with the humming package and vLLM's two *_stable_libtorch.abi3.so libraries",
+    )
+    add(
+        "--timeout",
+        type=positive,
+        default=Settings.timeout,
+        metavar="SECONDS",
+        help="for one contender on one case (default: %(default)s)",
+    )
+    args = parser.parse_args(argv)
+    if args.peers and not args.peers.is_dir():
+        parser.error(f"argument --peers: {args.peers} is not a folder")
+    if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
+        parser.error(f"argument --json: cannot write the file {args.json}")
+    if args.host_time and "twinmoe" not in args.only:
+        parser.error("argument --host-time: needs twinmoe in --only")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(argv)
+    settings = Settings(
+        tokens=tuple(dict.fromkeys(args.tokens)),
+        dtype=args.dtype,
+        batch_invariant=args.batch_invariant,
+        check=args.check,
+        host_time=args.host_time,
+        peers=args.peers and args.peers.resolve(),
+        timeout=args.timeout,
+    )
+    if settings.peers:
+        sys.path.insert(0, str(settings.peers))  # workers inherit it
+        folders = str(settings.peers), os.environ.get("PYTHONPATH")  # Humming's builders do not
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    names = [name for name in CONTENDERS if name in args.only]
+    try:
+        results = runner.run(names, {name: CASES[name] for name in args.cases}, settings, args.json)
+    except WorkerError as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 1
+    print(f"\n{report.summary(results)}")
+    for failure in results.failures:
+        print(f"FAILED: {failure}")
+    return 1 if results.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,63 @@
+"""What is timed, and the least time that it could take."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+# Measured on an H100 80GB HBM3 with a bare read kernel and with cuBLAS.
+BYTES_PER_SECOND = 3.1e12
+FLOP_PER_SECOND = 800e12
+
+TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
+
+# Bytes of a code, and of what a group of codes shares. A 128 x 128 block's one scale is negligible.
+FORMAT_BYTES = {
+    "int4": (0.5, 2.0),
+    "int4_asym": (0.5, 2.5),
+    "nvfp4": (0.5, 1.0),
+    "fp8_block": (1.0, 0.0),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    format: str
+    group_size: int
+
+    def floor_us(self, tokens: int, touched_experts: float) -> float:
+        weights = 3 * self.hidden * self.intermediate
+        per_code, per_group = FORMAT_BYTES[self.format]
+        expert_bytes = weights * (per_code + per_group / self.group_size)
+        input_bytes = 2 * tokens * self.hidden
+        moving = (touched_experts * expert_bytes + 2 * input_bytes) / BYTES_PER_SECOND
+        multiplying = 2 * weights * tokens * self.top_k / FLOP_PER_SECOND
+        return 1e6 * max(moving, multiplying)
+
+
+CASES = {
+    "qwen3-30b-int4": Case(128, 8, 2048, 768, "int4", 128),
+    "qwen3-30b-nvfp4": Case(128, 8, 2048, 768, "nvfp4", 16),
+    "qwen3-30b-fp8": Case(128, 8, 2048, 768, "fp8_block", 128),
+    "kimi-k2-int4": Case(384, 8, 7168, 2048, "int4", 32),
+    "glm-5-nvfp4": Case(256, 8, 6144, 2048, "nvfp4", 16),
+    "deepseek-v3-tp8-awq": Case(256, 8, 7168, 256, "int4_asym", 128),
+    "mixtral-awq": Case(8, 2, 4096, 14336, "int4_asym", 128),
+    "qwen1.5-moe-int4": Case(60, 4, 2048, 1408, "int4", 128),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What holds for every case of a run. The command's flags describe the fields."""
+
+    tokens: tuple[int, ...] = TOKENS
+    dtype: str = "bfloat16"
+    batch_invariant: bool = False
+    check: bool = False
+    host_time: bool = False
+    peers: Path | None = None
+    timeout: float = 120
+    device: str = "cuda"

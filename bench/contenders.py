@@ -1,0 +1,61 @@
+"""Who is timed, and what each needs. Nothing here imports a framework."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from bench.cases import FORMAT_BYTES, Case
+
+# They use torch's stable ABI, so they load without the rest of vLLM and its slow import.
+VLLM_LIBRARIES = ("_moe_C_stable_libtorch.abi3.so", "_C_stable_libtorch.abi3.so")
+
+
+@dataclass(frozen=True)
+class Contender:
+    """
+    Attributes:
+        builder: "module:function" in bench.layers, from a case and the settings to a `Layer`.
+        needs: the packages that it uses beside torch.
+        formats: the formats worth trying.
+        compiles: whether first use compiles once for each format, or for each case.
+    """
+
+    builder: str
+    needs: tuple[str, ...]
+    formats: Collection[str] = tuple(FORMAT_BYTES)
+    compiles: Literal["format", "case"] | None = None
+
+
+CONTENDERS = {
+    "twinmoe": Contender("twinmoe_torch:build", ("twinmoe",)),
+    "twinmoe-jax": Contender("twinmoe_jax:build", ("twinmoe", "jax")),
+    # vLLM ships Marlin as PTX, which the driver compiles for Hopper.
+    "marlin": Contender("marlin:build", ("vllm",), compiles="format"),
+    "humming": Contender("humming:indexed", ("humming", "vllm", "triton"), compiles="case"),
+    "humming-grouped": Contender("humming:grouped", ("humming", "vllm"), compiles="case"),
+    "triton": Contender("triton_int4:build", ("triton",), formats=("int4",), compiles="case"),
+}
+
+
+def find_vllm(peers: Path | None) -> Path | None:
+    """The folder that holds vLLM's kernel libraries."""
+    folders = [peers] if peers else []
+    if spec := find_spec("vllm"):
+        folders += map(Path, spec.submodule_search_locations or ())
+    return next((f for f in folders if all((f / name).is_file() for name in VLLM_LIBRARIES)), None)
+
+
+def obstacle(name: str, case: Case, peers: Path | None) -> str | None:
+    """Why a contender cannot run a case, as far as that is known without trying."""
+    contender = CONTENDERS[name]
+    for package in contender.needs:
+        if package == "vllm":
+            if not find_vllm(peers):
+                return "not installed: needs vllm 0.33"
+        elif not find_spec(package):
+            return f"not installed: needs {package}"
+    if case.format not in contender.formats:
+        return f"lacks the format {case.format}"
+    return None

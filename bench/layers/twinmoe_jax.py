@@ -1,0 +1,85 @@
+"""twinmoe, called from JAX on torch's own weights and batches, shared through DLPack.
+
+JAX has no device clock, so this is wall time, arranged to leave little but device time:
+
+- One jitted program holds a call for each batch. It returns every output, so no call can be
+  dropped, and an optimization barrier ties each call to the one before, so none is reordered or
+  overlapped. The barrier adds no kernel.
+- Each launch is donated the last one's outputs. Addresses then stay fixed, as in a CUDA graph,
+  and XLA need not update its command buffer.
+- Launches are queued back to back, so dispatch runs while the device is busy. The time of a lone
+  launch is subtracted, which removes the first dispatch and the last wait.
+
+If dispatching a program takes longer than running it, the figure is too high.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+import twinmoe.jax as tm
+from torch.utils.dlpack import from_dlpack
+
+from bench.cases import Case, Settings
+from bench.layers import Layer
+from bench.layers.twinmoe_torch import dense_of, make_experts
+from bench.timing import median_of
+from bench.workload import Batch
+
+QUEUED_SECONDS = 0.005
+
+Outputs = list[jax.Array]
+
+
+def to_jax(tensors: Any) -> Any:
+    return jax.tree.map(jax.dlpack.from_dlpack, tensors)
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=3, keep_unused=True)
+def in_sequence(
+    invariant: bool,
+    experts: tm.Experts[jax.Array],
+    batches: list[tuple[jax.Array, jax.Array, jax.Array]],
+    donated: Outputs,
+) -> Outputs:
+    barrier: Callable[[Any], Any] = jax.lax.optimization_barrier
+    outputs: Outputs = []
+    for x, ids, weights in batches:
+        if outputs:
+            ids, outputs[-1] = barrier((ids, outputs[-1]))
+        outputs.append(tm.moe(x, experts, ids, weights, batch_invariant=invariant))
+    return outputs
+
+
+def build(case: Case, settings: Settings) -> Layer:
+    torch_experts = make_experts(case, settings)
+    experts, invariant = to_jax(torch_experts), settings.batch_invariant
+
+    def run(batch: Batch) -> torch.Tensor:
+        x, ids, weights = to_jax(batch)
+        y = tm.moe(x, experts, ids, weights, batch_invariant=invariant)
+        return from_dlpack(y.block_until_ready())
+
+    def clock(batches: list[Batch]) -> float:
+        inputs = to_jax([tuple(batch) for batch in batches])
+        outputs = [jax.device_put(np.zeros(x.shape, x.dtype), x.sharding) for x, _, _ in inputs]
+        program = in_sequence.lower(invariant, experts, inputs, outputs).compile()
+
+        def seconds(launches: int) -> float:
+            nonlocal outputs
+            start = time.perf_counter()
+            for _ in range(launches):
+                outputs = program(experts, inputs, outputs)
+            outputs[-1].block_until_ready()
+            return time.perf_counter() - start
+
+        lone = median_of(partial(seconds, 1))
+        more = math.ceil(QUEUED_SECONDS / lone)
+        return 1e6 * (median_of(partial(seconds, 1 + more)) - lone) / (more * len(batches))
+
+    return Layer(run, partial(dense_of, torch_experts), clock)

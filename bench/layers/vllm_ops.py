@@ -1,0 +1,40 @@
+"""vLLM 0.33's kernel libraries, and the routing step that Marlin and Humming share."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.contenders import VLLM_LIBRARIES, find_vllm
+
+
+@cache
+def load(peers: Path | None) -> None:
+    """Registers `torch.ops._C` and `torch.ops._moe_C`."""
+    folder = find_vllm(peers)
+    if folder is None:
+        raise FileNotFoundError(f"found no folder with {' and '.join(VLLM_LIBRARIES)}")
+    for name in VLLM_LIBRARIES:
+        torch.ops.load_library(str(folder / name))  # type: ignore[no-untyped-call]
+
+
+class Blocks(NamedTuple):
+    """Rows sorted by expert and padded to whole blocks, under the names that Humming takes."""
+
+    sorted_ids: Tensor
+    expert_ids: Tensor
+    num_tokens_padded: Tensor
+
+
+def sort_into_blocks(ids: Tensor, experts: int, block_rows: int) -> Blocks:
+    rows = ids.numel()
+    capacity = rows + min(rows, experts) * (block_rows - 1)
+    blocks = Blocks(
+        ids.new_empty(capacity),
+        ids.new_empty((capacity + block_rows - 1) // block_rows),
+        ids.new_empty(1),
+    )
+    torch.ops._moe_C.moe_align_block_size(ids, experts, block_rows, *blocks, None, None)
+    return blocks

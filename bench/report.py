@@ -1,0 +1,68 @@
+"""Results as text."""
+
+from collections.abc import Iterable, Sequence
+from statistics import geometric_mean
+
+from bench.results import Results, Row
+
+SUBJECT = "twinmoe"
+PEERS = ("marlin", "humming", "humming-grouped")
+BEST_PEER = "best peer"
+WORST_CELLS = 3
+
+
+def _line(label: str, cells: Iterable[object]) -> str:
+    return f"{label:<24}" + "".join(f"{cell:>9}" for cell in cells)
+
+
+def case_table(case: str, tokens: Sequence[int], rows: dict[str, Row]) -> str:
+    lines = [_line(case, tokens)]
+    for name, row in rows.items():
+        notes = [row.skipped, row.failure and f"FAILED: {row.failure}"]
+        if row.errors:
+            notes.append(f"error {max(row.errors):.2%}")
+        if row.host_microseconds is not None:
+            notes.append(f"host {row.host_microseconds:.1f} us")
+        times = _line(f"  {name}", (f"{time:.1f}" for time in row.microseconds))
+        lines.append("  ".join([times, *filter(None, notes)]))
+    return "\n".join(lines)
+
+
+def ratios(results: Results, other: str) -> dict[tuple[str, int], float]:
+    """twinmoe's time over another's, by case and token count. Failed rows count for nothing."""
+    cells: dict[tuple[str, int], float] = {}
+    for case, rows in results.rows.items():
+        times = {name: row.microseconds for name, row in rows.items() if not row.failure}
+        rivals = [times[n] for n in (PEERS if other == BEST_PEER else [other]) if times.get(n)]
+        if rivals and times.get(SUBJECT):
+            columns = zip(results.settings.tokens, times[SUBJECT], *rivals, strict=True)
+            cells |= {(case, tokens): ours / min(theirs) for tokens, ours, *theirs in columns}
+    return cells
+
+
+def summary(results: Results) -> str:
+    """Geometric means and worst cells of twinmoe against every other contender."""
+    names = list(dict.fromkeys(name for rows in results.rows.values() for name in rows))
+    if SUBJECT not in names:
+        return ""
+    names.remove(SUBJECT)
+    if sum(name in PEERS for name in names) > 1:
+        names.append(BEST_PEER)
+    tokens = results.settings.tokens
+    means = [
+        "twinmoe's time over each contender's, geometric mean (below 1: twinmoe is faster)",
+        _line("", [*tokens, "all", "cells"]),
+    ]
+    worst = ["worst cells"]
+    for name in names:
+        cells = ratios(results, name)
+        if not cells:
+            means.append(_line(f"  {name}", []) + "  no cell in common")
+            continue
+        columns = [[ratio for (_, t), ratio in cells.items() if t == count] for count in tokens]
+        figures = [f"{geometric_mean(column):.3f}" for column in (*columns, cells.values())]
+        means.append(_line(f"  {name}", [*figures, len(cells)]))
+        ranked = sorted(cells.items(), key=lambda cell: -cell[1])[:WORST_CELLS]
+        listed = ", ".join(f"{ratio:.3f} {case} T={count}" for (case, count), ratio in ranked)
+        worst.append(_line(f"  {name}", []) + f"  {listed}")
+    return "\n".join([*means, "", *worst])

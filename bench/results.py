@@ -1,0 +1,62 @@
+"""What a run has measured so far."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from bench.cases import Settings
+
+ERROR_LIMIT = 0.01
+
+
+@dataclass
+class Row:
+    """One contender on one case. The lists follow the token counts, and end early on a failure.
+
+    Attributes:
+        errors: relative to the dense float32 layer.
+        skipped: why the contender cannot run this case.
+        failure: what went wrong when it tried.
+    """
+
+    microseconds: list[float] = field(default_factory=list)
+    errors: list[float] = field(default_factory=list)
+    host_microseconds: float | None = None
+    skipped: str | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Results:
+    """`rows` goes by case, then by contender, with "floor" as the first contender."""
+
+    device: str
+    settings: Settings
+    rows: dict[str, dict[str, Row]] = field(default_factory=dict)
+
+    @property
+    def failures(self) -> list[str]:
+        return [
+            f"{name} on {case}: {row.failure}"
+            for case, rows in self.rows.items()
+            for name, row in rows.items()
+            if row.failure
+        ]
+
+    def save(self, path: Path) -> None:
+        """Each field of `Row` becomes a table by case and contender, without its empty entries."""
+        document: dict[str, object] = {
+            "device": self.device,
+            "dtype": self.settings.dtype,
+            "batch_invariant": self.settings.batch_invariant,
+            "tokens": self.settings.tokens,
+        }
+        for key in asdict(Row()):
+            document[key] = {
+                case: {name: value for name, row in rows.items() if (value := getattr(row, key))}
+                for case, rows in self.rows.items()
+            }
+        # Renamed into place, so that a run killed here keeps the cases before.
+        draft = path.with_name(path.name + ".partial")
+        draft.write_text(json.dumps(document, indent=1) + "\n")
+        draft.replace(path)

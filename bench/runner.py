@@ -1,0 +1,83 @@
+"""Runs the contenders over the cases, reporting as it goes."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+from bench import report
+from bench.cases import Case, Settings
+from bench.contenders import CONTENDERS, obstacle
+from bench.results import Results, Row
+from bench.worker import Worker, WorkerError
+
+MOST_COMPILERS = 14  # each holds a layer on the GPU
+COMPILE_SECONDS = 600
+
+
+def compile_jobs(
+    names: Sequence[str], cases: dict[str, Case], settings: Settings
+) -> list[tuple[str, Case]]:
+    """Pairs that between them make every contender compile all that it will need."""
+    jobs: dict[tuple[str, object], tuple[str, Case]] = {}
+    for name in names:
+        scope = CONTENDERS[name].compiles
+        for case in cases.values():
+            if scope and not obstacle(name, case, settings.peers):
+                jobs.setdefault((name, case.format if scope == "format" else case), (name, case))
+    return list(jobs.values())
+
+
+def _compile(name: str, case: Case, settings: Settings) -> None:
+    with closing(Worker(COMPILE_SECONDS)) as worker:
+        try:
+            worker.call("warm", name, case, settings)
+        except WorkerError as error:
+            print(f"{name} was not compiled ahead for {case}: {error}", flush=True)
+
+
+def _measure(worker: Worker, name: str, case: Case, settings: Settings) -> Row:
+    if reason := obstacle(name, case, settings.peers):
+        return Row(skipped=reason)
+    row = _ask(worker, "measure", name, case, settings)
+    if row.failure:
+        with suppress(WorkerError):  # a failed probe replaces the process
+            worker.call("probe", settings)
+    return row
+
+
+def _ask(worker: Worker, job: str, *arguments: object) -> Row:
+    try:
+        row: Row = worker.call(job, *arguments)
+    except WorkerError as error:
+        return Row(failure=str(error))
+    return row
+
+
+def run(
+    names: Sequence[str], cases: dict[str, Case], settings: Settings, json_path: Path | None
+) -> Results:
+    started = time.monotonic()
+    with closing(Worker(settings.timeout)) as worker:
+        device = worker.call("device_name", settings)
+        if device is None:
+            raise WorkerError("torch finds no CUDA GPU")
+        # Nothing is timed until these have left the GPU.
+        with ThreadPoolExecutor(min(MOST_COMPILERS, os.cpu_count() or 1)) as pool:
+            jobs = compile_jobs(names, cases, settings)
+            list(pool.map(lambda job: _compile(job[0], job[1], settings), jobs))
+        mode = ", twinmoe batch-invariant" if settings.batch_invariant else ""
+        print(f"{device}, {settings.dtype}{mode}; ready in {time.monotonic() - started:.0f} s")
+        print("microseconds by token count; the floor is an H100's", flush=True)
+
+        results = Results(device, settings)
+        for label, case in cases.items():
+            rows = results.rows[label] = {"floor": _ask(worker, "floor", case, settings)}
+            for name in names:
+                rows[name] = _measure(worker, name, case, settings)
+                if json_path:
+                    results.save(json_path)
+            print(f"\n{report.case_table(label, settings.tokens, rows)}", flush=True)
+    return results

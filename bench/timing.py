@@ -1,0 +1,52 @@
+"""Clocks for a layer that is called from torch. Results are microseconds a call."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from bench.workload import Batch
+
+Run = Callable[[Batch], torch.Tensor]
+
+WARM_SAMPLES, SAMPLES = 3, 9
+
+
+def median_of(sample: Callable[[], float]) -> float:
+    return statistics.median([sample() for _ in range(WARM_SAMPLES + SAMPLES)][WARM_SAMPLES:])
+
+
+def graph_us(run: Run, batches: list[Batch]) -> float:
+    """Device time, from replays of one CUDA graph of all the batches. `run` must have run once."""
+    graph = torch.cuda.CUDAGraph()
+    # Thread-local, or a CUDA call from one of JAX's threads would break the capture.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for batch in batches:
+            run(batch)
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+
+    def replay() -> float:
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(1e3 * start.elapsed_time(end) / len(batches))
+
+    return median_of(replay)
+
+
+def host_us(run: Run, batches: list[Batch]) -> float:
+    """Host time of an eager call. Each pass ends in a wait, so the launch queue never fills."""
+
+    def burst() -> float:
+        times = []
+        for batch in batches:
+            start = time.perf_counter()
+            y = run(batch)
+            times.append(time.perf_counter() - start)
+        y.cpu()
+        return 1e6 * statistics.median(times)
+
+    return median_of(burst)

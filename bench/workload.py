@@ -1,0 +1,156 @@
+"""Random batches and weights, and the dense float32 layer that says what they should give."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.cases import Case, Settings
+
+# Expert e is a copy of expert e % DISTINCT, at its own address: gigabytes are then made in
+# milliseconds. The count is odd so that an expert index wrong by a power of two fails the check.
+DISTINCT = 3
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+
+
+class Dense(NamedTuple):
+    """The distinct experts in float32: [DISTINCT, 2I, H] with gate first, and [DISTINCT, H, I]."""
+
+    gate_up: Tensor
+    down: Tensor
+
+
+def dtype_of(settings: Settings) -> torch.dtype:
+    return {"bfloat16": torch.bfloat16, "float16": torch.float16}[settings.dtype]
+
+
+def make_batches(case: Case, tokens: int, settings: Settings) -> list[Batch]:
+    """The same batches on every call. Small ones come in numbers, to outgrow L2 together."""
+    device, dtype = settings.device, dtype_of(settings)
+    generator = torch.Generator(device).manual_seed(tokens)
+
+    def batch() -> Batch:
+        scores = torch.rand(tokens, case.experts, generator=generator, device=device)
+        best = scores.topk(case.top_k)
+        x = torch.randn(tokens, case.hidden, generator=generator, device=device, dtype=dtype)
+        return Batch(x, best.indices.int(), best.values.softmax(-1))
+
+    count = 2 if tokens > 512 else 8 if tokens > 8 else 32
+    return [batch() for _ in range(count)]
+
+
+def touched_experts(batches: list[Batch]) -> float:
+    return sum(len(set(batch.ids.flatten().tolist())) for batch in batches) / len(batches)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One projection of the distinct experts: (value of code - zero) * scale * global_scale.
+
+    All rows share their scales and zero points, so a kernel's private order of those is immaterial.
+
+    Attributes:
+        codes: uint8 [DISTINCT, N, K].
+        scales: float32 [DISTINCT, 1, groups], exact in E4M3.
+        zeros: uint8 like `scales`, for the integer formats.
+        global_scale: a power of two.
+    """
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    global_scale: float
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.format == "fp8_block" else 4
+
+    def words(self) -> Tensor:
+        """The codes packed along K into int32, low field first."""
+        codes = self.codes if self.bits == 8 else pack_nibbles(self.codes)
+        return codes.view(torch.int32)
+
+    def dense(self) -> Tensor:
+        if self.format == "fp8_block":
+            values = self.codes.view(torch.float8_e4m3fn).float()
+        elif self.format == "nvfp4":
+            e2m1 = self.scales.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+            values = torch.cat([e2m1, -e2m1])[self.codes.int()]
+        else:
+            values = self.codes.float()
+        groups = values.view(*values.shape[:2], self.scales.shape[2], -1)
+        if self.zeros is not None:
+            groups -= self.zeros[..., None]
+        groups *= self.scales[..., None] * self.global_scale
+        return values
+
+
+class Weights(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+
+    def dense(self) -> Dense:
+        return Dense(self.gate_up.dense(), self.down.dense())
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def make_weights(case: Case, device: str) -> Weights:
+    """Uniform codes, since power and so clock speed depend on the data, scaled for unit gain."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def draw(low: int, high: int, *shape: int) -> Tensor:
+        values = torch.empty(DISTINCT, *shape, dtype=torch.uint8, device=device)
+        return values.random_(low, high, generator=generator)
+
+    def matrix(rows: int, columns: int) -> Matrix:
+        groups = columns // case.group_size
+        if case.format == "fp8_block":
+            # Without the exponent's top bit a code is below 2, and never NaN.
+            codes, typical = draw(0, 256, rows, columns) & 0xBF, 0.5
+        else:
+            codes, typical = draw(0, 16, rows, columns), 4.0
+        zero_range = {"int4": (8, 9), "int4_asym": (6, 10)}.get(case.format)
+        return Matrix(
+            case.format,
+            codes,
+            scales=draw(8, 16, 1, groups).float() / 8,
+            zeros=draw(*zero_range, 1, groups) if zero_range else None,
+            global_scale=2.0 ** -math.ceil(math.log2(typical * math.sqrt(columns))),
+        )
+
+    return Weights(
+        matrix(2 * case.intermediate, case.hidden), matrix(case.hidden, case.intermediate)
+    )
+
+
+def fill_experts(stack: Tensor, distinct: Tensor) -> Tensor:
+    """Copies the distinct experts, broadcast and cast as needed, over a whole stack."""
+    for index, expert in enumerate(distinct):
+        stack[index :: len(distinct)] = expert
+    return stack
+
+
+def tile(distinct: Tensor, experts: int) -> Tensor:
+    return fill_experts(distinct.new_empty(experts, *distinct.shape[1:]), distinct)
+
+
+def relative_error(y: Tensor, batch: Batch, dense: Dense) -> float:
+    """The relative L2 distance from `y` to the float32 layer's output."""
+    x = batch.x.float()
+    want = torch.zeros_like(x)
+    for index, (gate_up, down) in enumerate(zip(*dense, strict=True)):
+        share = (batch.weights * (batch.ids % DISTINCT == index)).sum(1, keepdim=True)
+        gate, up = (x @ gate_up.T).chunk(2, dim=1)
+        want += share * ((torch.nn.functional.silu(gate) * up) @ down.T)
+    return float(torch.dist(y.float(), want) / want.square().sum().sqrt())
