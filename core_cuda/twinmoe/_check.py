@@ -74,7 +74,8 @@ def _reference(runner: Runner[Array], x: Array, block: Block[Array]) -> NDArray[
 
 def _median_seconds(run: Callable[[], object]) -> float:
     times: list[float] = []
-    while len(times) < 3 or sum(times) < _TIMING_SECONDS:
+    deadline = time.perf_counter() + _TIMING_SECONDS
+    while len(times) < 3 or time.perf_counter() < deadline:
         started = time.perf_counter()
         run()
         times.append(time.perf_counter() - started)

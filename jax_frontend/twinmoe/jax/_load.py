@@ -1,6 +1,7 @@
 """Loads checkpoints into JAX arrays."""
 
 import os
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -76,5 +77,7 @@ def load_block(
             the shared expert stay whole.
     """
     # Loading reuses its host buffers, so it must run now even if the caller is being traced.
-    with jax.core.eval_context():
+    with jax.core.eval_context(), ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(None))  # under a mesh, packing would span its devices
         return _loading.load_block(call, Target(device), path, layer, shard)
