@@ -85,7 +85,7 @@ SCHEMES = [
 ]
 
 
-@dataclass
+@dataclass(repr=False)
 class Layer:
     """`stored` and `values` hold gate, up and down."""
 

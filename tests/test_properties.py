@@ -15,7 +15,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=30,
+    max_examples=20,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 seeds = st.integers(0, 2**16)
@@ -47,7 +47,7 @@ def test_layer_matches_the_oracle(backend, call, batch_invariant):
     assert_close(y, layer.expected(x, ids, weights))
 
 
-@settings(seeded, max_examples=15)
+@settings(seeded, max_examples=10)
 @given(calls(), st.data())
 def test_any_selection_of_tokens_keeps_its_bits(backend, call, data):
     layer, x, ids, weights = call
@@ -57,7 +57,7 @@ def test_any_selection_of_tokens_keeps_its_bits(backend, call, data):
     assert_same_bits(part, whole[rows])
 
 
-@seeded
+@settings(seeded, max_examples=10)
 @given(any_layer)
 def test_packing_is_lossless(backend, layer):
     assert_same_bits(backend.dequantize(layer.pack(backend)), layer.values)

@@ -107,6 +107,18 @@ def test_token_counts_at_full_width(backend, weight_dtype):
         check(backend, *random_inputs(tokens, 72, 7168, weight_dtype=weight_dtype), top_k=8)
 
 
+@only("guarded")
+@pytest.mark.parametrize("dtype", ACTIVATION_DTYPES)
+@pytest.mark.parametrize("weight_dtype", FLOAT_DTYPES)
+def test_large_batch(backend, dtype, weight_dtype):
+    """A batch that fills the GPU takes wider tiles, which must give the same bits."""
+    x, weight = random_inputs(2100, 72, 272, dtype, weight_dtype)
+    ids, weights = check(backend, x, weight, top_k=4)
+    assert_same_bits(
+        backend.route(x[-3:], Router(weight=weight, top_k=4)), (ids[-3:], weights[-3:])
+    )
+
+
 @only("torch", "jax")
 def test_more_logits_than_one_pass(backend):
     x, weight = random_inputs(64, 4096, 16)
@@ -187,7 +199,7 @@ def test_renormalizing_zero_scores(backend, scoring):
 
 @only("torch", "emulated")
 def test_softmax_of_large_logits(backend):
-    logits = np.array([[0, 2, 1, -5]]) + [[1e5], [-1e5]]
+    logits = np.add.outer([1e5, -1e5], [0, 2, 1, -5])
     ids, weights = route_logits(backend, logits, top_k=2, renormalize=False)
     assert ids.tolist() == [[1, 2]] * 2
     want = np.exp([2, 1]) / np.exp([0, 2, 1, -5]).sum()
