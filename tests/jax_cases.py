@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
 import twinmoe.jax as tm
 
 E, INTERMEDIATE, H, K = 8, 32, 64, 2

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import twinmoe.jax as tm
-from twinmoe.jax import _ffi
 
 import oracle
+import twinmoe.jax as tm
 from jax_cases import (
     H,
     K,
@@ -29,6 +28,7 @@ from jax_cases import (
 )
 from twinmoe import _native
 from twinmoe._declare import OPS, Op
+from twinmoe.jax import _ffi
 
 
 def test_import_starts_no_backend():

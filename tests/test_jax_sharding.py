@@ -5,11 +5,11 @@ import re
 import jax
 import numpy as np
 import pytest
-import twinmoe.jax as tm
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import oracle
+import twinmoe.jax as tm
 from jax_cases import (
     E,
     assert_same,

@@ -6,15 +6,14 @@ import weakref
 
 import pytest
 import torch
-import twinmoe.torch as tm
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
-from twinmoe.torch import _binding, _launch
 
 import oracle
+import twinmoe.torch as tm
 from torch_cases import (
     E,
     H,
@@ -27,6 +26,7 @@ from torch_cases import (
     to,
 )
 from twinmoe import _native
+from twinmoe.torch import _binding, _launch
 
 MOE = torch.ops.twinmoe.moe.default
 OPERANDS = ["x", "experts", "ids", "weights"]

@@ -5,10 +5,10 @@ import io
 
 import pytest
 import torch
-import twinmoe.torch as tm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
+import twinmoe.torch as tm
 from torch_cases import assert_same, make_block, make_experts, make_inputs
 from twinmoe._declare import OPS
 

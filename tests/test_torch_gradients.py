@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 import torch
-import twinmoe.torch as tm
 from torch.autograd import forward_ad
 
+import twinmoe.torch as tm
 from torch_cases import assert_same, make_block, make_inputs, make_weights, moe_arguments
 
 

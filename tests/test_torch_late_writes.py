@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import twinmoe.torch as tm
 from torch.utils._pytree import tree_leaves
 
+import twinmoe.torch as tm
 from torch_cases import assert_same, make_block, make_inputs
 
 pytestmark = pytest.mark.gpu

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-import twinmoe.torch as tm
 from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves
 
+import twinmoe.torch as tm
 from torch_cases import assert_same, make_block, make_experts, make_inputs
 from twinmoe import _native
 

@@ -1,8 +1,9 @@
 """Small random layers for the tests of the torch frontend."""
 
 import torch
-import twinmoe.torch as tm
 from torch.utils._pytree import tree_leaves, tree_map
+
+import twinmoe.torch as tm
 
 E, K, H, INTER = 8, 2, 128, 64
 

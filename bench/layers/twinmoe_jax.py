@@ -22,9 +22,9 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-import twinmoe.jax as tm
 from torch.utils.dlpack import from_dlpack
 
+import twinmoe.jax as tm
 from bench.cases import Case, Settings
 from bench.layers import Layer
 from bench.layers.twinmoe_torch import dense_of, make_experts

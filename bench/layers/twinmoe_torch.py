@@ -4,10 +4,10 @@ from functools import partial
 from typing import cast
 
 import torch
-import twinmoe.torch as tm
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+import twinmoe.torch as tm
 from bench.cases import Case, Settings
 from bench.layers import LacksFormat, Layer
 from bench.workload import DISTINCT, Batch, Dense, dtype_of, make_weights, tile

@@ -86,7 +86,7 @@ def _check_block(block: Block[Array]) -> None:
     check_type("block", block, Block)
     check_type("block.router", block.router, Router)
     check_type("block.experts", block.experts, Experts)
-    shape = getattr(block.router.weight, "shape", ())
+    shape: tuple[int, ...] = getattr(block.router.weight, "shape", ())
     if len(shape) != 2:
         return  # `route` names what is wrong with it
     if shape[0] != block.experts.num_experts:

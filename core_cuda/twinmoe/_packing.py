@@ -68,7 +68,7 @@ def quantize_experts(
     check_array("up", spec_of("up", up), spec.shape, (spec.dtype,))
     check_array("down", spec_of("down", down), (experts, hidden, intermediate), FLOAT_DTYPES)
 
-    def quantize(weight: Array) -> Stored[Array]:
+    def quantize(weight: Array) -> "Stored[Array]":  # quoted, as torch.compile cannot evaluate it
         return Stored(*call(_ops.quantize, (weight,), (format, group_size)))
 
     return pack_experts(

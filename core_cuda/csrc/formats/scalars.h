@@ -6,7 +6,7 @@
 #include <cstring>
 
 #ifdef __CUDACC__
-#include "ptx/convert.cuh"
+#include "ptx/math.cuh"
 #define TWINMOE_SHARED __host__ __device__ __forceinline__
 #else
 #define TWINMOE_SHARED inline

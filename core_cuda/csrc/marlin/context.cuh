@@ -48,14 +48,17 @@ struct Context {
     __device__ Chunk* at(int token, int chunk) { return &chunks[token][chunk ^ token % 8]; }
   };
 
+  // Shared memory holds the schedule, the ring of weights and the ring of inputs.
+  static constexpr int kScheduleBytes = 128;
   static constexpr int shared_bytes(int input_slots) {
-    return kStages * kWarps * sizeof(Weights) + input_slots * sizeof(Inputs);
+    return kScheduleBytes + kStages * kWarps * sizeof(Weights) + input_slots * sizeof(Inputs);
   }
 
   static_assert(kRows % kSquare == 0 && kStripsPerPanel % kStrips == 0);
   static_assert(shared_bytes(kStages) <= 99 << 10, "must fit sm_89 and sm_120");
 
   const Arguments& arguments;
+  char* const shared = ptx::pinned_shared_memory();
   const int lane = threadIdx.x % kLanes;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kLanes, 0);  // so it counts as uniform
 
@@ -63,11 +66,11 @@ struct Context {
   __device__ const PackedMatrix& matrix() const { return arguments.projection.matrix; }
 
   __device__ Weights& weights(int stage) const {
-    return reinterpret_cast<Weights*>(ptx::shared_memory())[stage * kWarps + warp];
+    return reinterpret_cast<Weights*>(shared + kScheduleBytes)[stage * kWarps + warp];
   }
 
   __device__ Inputs& inputs(int slot) const {
-    return reinterpret_cast<Inputs*>(ptx::shared_memory() + shared_bytes(0))[slot];
+    return reinterpret_cast<Inputs*>(shared + shared_bytes(0))[slot];
   }
 
   // Where this warp works. Its panel may lie past the end of the matrix.

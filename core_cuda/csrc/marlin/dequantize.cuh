@@ -3,7 +3,7 @@
 
 #include "formats/codecs.h"
 #include "marlin/fragments.cuh"
-#include "ptx/convert.cuh"
+#include "ptx/math.cuh"
 
 namespace twinmoe::marlin {
 

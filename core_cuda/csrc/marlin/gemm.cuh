@@ -16,7 +16,12 @@ __global__ void __launch_bounds__(Ctx::kThreads, Ctx::kBlocksPerSm)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   const Ctx context{arguments};
   ptx::follow_previous_kernel();
-  const Schedule schedule(arguments, Ctx::kRows);
+
+  // It is needed only between tiles, so it stays out of the registers.
+  static_assert(sizeof(Schedule) <= Ctx::kScheduleBytes);
+  Schedule& schedule = *reinterpret_cast<Schedule*>(context.shared);
+  if (threadIdx.x == 0) schedule = Schedule(arguments, Ctx::kRows);
+  __syncthreads();
 
   Loader<Ctx> loader;
 #pragma unroll 1

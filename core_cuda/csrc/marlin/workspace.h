@@ -50,7 +50,7 @@ struct Workspace {
     take(grouping.block_count, 1);
     take(grouping.blocks, max_blocks);
     take(grouping.row_tokens, rows);
-    take(grouping.row_weights, rows);
+    take(grouping.row_weights, rows + tile.tokens);  // read a whole tile at a time
     take(grouping.slot_rows, rows);
     take(arrivals, 2 * arrivals_per_projection());
     take(partials, max_workers * worker_floats);

@@ -14,6 +14,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The same address, which the compiler must keep in a register. It would otherwise work it out
+// again for each use, from a slow special register.
+__device__ __forceinline__ char* pinned_shared_memory() {
+  const uint32_t address = __shfl_sync(~0u, shared_address(shared_memory()), 0);
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 // Starts a 16-byte copy from global to shared memory, bypassing L1.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),

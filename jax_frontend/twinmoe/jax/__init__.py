@@ -1,12 +1,11 @@
 """twinmoe for JAX. The functions run eagerly and under jit, vmap, scan and shard_map."""
 
-from twinmoe.jax import _arguments
-from twinmoe.jax._binding import call as _call
-from twinmoe.jax._load import load_block
-
 import jax
 from twinmoe import _layer, _packing
 from twinmoe._weights import Block, Experts, Router
+from twinmoe.jax import _arguments
+from twinmoe.jax._binding import call as _call
+from twinmoe.jax._load import load_block
 
 __all__ = [
     "Block",

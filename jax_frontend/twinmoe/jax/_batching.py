@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Set
 
-from twinmoe.jax._kernel import Operands, Results
-
 import jax
 import jax.numpy as jnp
+from twinmoe.jax._kernel import Operands, Results
 
 
 def batchable(

@@ -3,16 +3,15 @@
 from functools import partial
 from typing import NoReturn
 
+import jax
+from twinmoe import _ops  # noqa: F401  (fills OPS)
+from twinmoe._declare import OPS, Op, Option
+from twinmoe._weights import PYTREES, tree_fields
 from twinmoe.jax import _ffi
 from twinmoe.jax._arguments import read_operands, read_options
 from twinmoe.jax._batching import batchable
 from twinmoe.jax._kernel import Kernel, Operands, Results
 from twinmoe.jax._sharding import run_sharded
-
-import jax
-from twinmoe import _ops  # noqa: F401  (fills OPS)
-from twinmoe._declare import OPS, Op, Option
-from twinmoe._weights import PYTREES, tree_fields
 
 _ffi.register(list(OPS.values()))
 for _pytree in PYTREES:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
+import jax
 from twinmoe._weights import Block
 from twinmoe.jax import _binding, moe_block
 from twinmoe.jax._load import Target

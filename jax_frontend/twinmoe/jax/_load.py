@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from numpy.typing import NDArray
 
+import jax
+import jax.numpy as jnp
 from twinmoe import _loading
 from twinmoe._weights import Block
 from twinmoe.jax._binding import call

@@ -10,12 +10,11 @@ ones are known only to the compiler, which calls back; JAX emits no callback for
 from functools import partial
 from typing import Any
 
-from twinmoe.jax._kernel import Kernel, Operands, Results
-from twinmoe.jax._splits import choose_specs, split_of_compiled, split_of_type
-
 import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding
+from twinmoe.jax._kernel import Kernel, Operands, Results
+from twinmoe.jax._splits import choose_specs, split_of_compiled, split_of_type
 
 
 def run_sharded(kernel: Kernel, arrays: Operands) -> Results:

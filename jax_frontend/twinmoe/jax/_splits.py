@@ -6,10 +6,10 @@
 import math
 
 import numpy as np
-from twinmoe.jax._kernel import Kernel
 
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
+from twinmoe.jax._kernel import Kernel
 
 # For each axis of an array, the mesh axes that split it, major first.
 Split = tuple[tuple[str, ...], ...]

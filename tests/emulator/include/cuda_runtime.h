@@ -68,9 +68,7 @@ inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::gather(0); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
-inline float __fdividef(float a, float b) { return a / b; }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
-#define __expf expf
 
 auto __shfl_sync(unsigned, auto value, int source) { return emulator::gather(value)[source]; }
 

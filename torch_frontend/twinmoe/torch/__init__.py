@@ -3,11 +3,10 @@
 Notation: T tokens, E experts, k experts a token, H hidden size, I expert intermediate size.
 """
 
-from twinmoe.torch import _arguments, _binding, _load, _pytrees
-
 from torch import Tensor as _Tensor
 from twinmoe import _layer, _packing
 from twinmoe._weights import Block, Experts, Router
+from twinmoe.torch import _arguments, _binding, _load, _pytrees
 
 __all__ = [
     "Block",

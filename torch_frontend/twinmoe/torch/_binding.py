@@ -3,9 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from twinmoe.torch import _gradients, _launch
-from twinmoe.torch._arguments import OPTION_TYPES, Operands, Options, check_types, describe
-
 import torch
 from torch import _C, Tensor
 from torch.autograd import profiler
@@ -13,6 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 from twinmoe import _ops  # noqa: F401 (fills OPS)
 from twinmoe._declare import OPS, Op
+from twinmoe.torch import _gradients, _launch
+from twinmoe.torch._arguments import OPTION_TYPES, Operands, Options, check_types, describe
 
 _LIBRARY: Any = torch.library.Library("twinmoe", "FRAGMENT")  # type: ignore[no-untyped-call]
 

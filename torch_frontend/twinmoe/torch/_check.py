@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+import torch
 from twinmoe._weights import Block
 from twinmoe.torch import _binding, moe_block
 from twinmoe.torch._load import Target

@@ -5,13 +5,12 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from twinmoe.torch._arguments import Operands, Options, describe
-
 import torch
 from torch import _C, Tensor
 from torch._C._dynamo.guards import TensorGuards
 from twinmoe._declare import Op
 from twinmoe._specs import Spec
+from twinmoe.torch._arguments import Operands, Options, describe
 
 _ALIGNMENT = 16
 _MAX_KEYS = 1024

@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+import torch
 from twinmoe import _loading
 from twinmoe._weights import Block
 from twinmoe.torch._binding import call

@@ -7,6 +7,7 @@ namespace twinmoe::ptx {
 
 using emulator::commit_copies;
 using emulator::shared_memory;
+constexpr auto pinned_shared_memory = shared_memory;
 
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
 

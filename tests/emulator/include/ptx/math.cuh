@@ -1,4 +1,4 @@
-// Stands in for csrc/ptx/convert.cuh.
+// Stands in for csrc/ptx/math.cuh.
 #pragma once
 
 #include "formats/scalars.h"
@@ -15,6 +15,8 @@ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
 constexpr auto fma_f16x2 = fma_pairs<Float16>;
 constexpr auto fma_bf16x2 = fma_pairs<Bfloat16>;
 
+inline float exp2(float x) { return std::exp2(x); }
+inline float reciprocal(float x) { return 1 / x; }
 inline uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 
 }  // namespace twinmoe::ptx

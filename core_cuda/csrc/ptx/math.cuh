@@ -1,4 +1,4 @@
-// Conversions and paired arithmetic on 16-bit floats, passed as their bits.
+// Conversions and arithmetic. 16-bit floats are passed as their bits.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +31,17 @@ __device__ __forceinline__ uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c
 __device__ __forceinline__ uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// Within 2 ulp, in one instruction each. Subnormal results become zero.
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // (word & mask) | bits in one instruction; the compiler takes two when both are constants.
