@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import oracle
-from twinmoe import _layer, _packing
+from twinmoe import _layer, _packing, _quantizing
 from twinmoe._specs import Spec
 
 ACTIVATION_DTYPES = ("bfloat16", "float16")
@@ -101,17 +101,17 @@ class Core(Backend):
     def __init__(self, call):
         options = {"activations": None, "batch_invariant": False}
 
-        def quantize_experts(gate, up, down, format, group_size=None):
-            return _packing.quantize_experts(
-                call, lambda _, array: spec_of(array), gate, up, down, format, group_size
-            )
+        def describe(arrays):
+            return {name: spec_of(array) for name, array in arrays.items()}
 
         self.call = call
         self.module = SimpleNamespace(
             route=partial(_layer.route, call),
             moe=partial(_layer.moe, call, **options),
             moe_block=partial(_layer.moe_block, call, **options),
-            quantize_experts=quantize_experts,
+            linear=partial(_layer.linear, call, batch_invariant=False),
+            quantize_experts=partial(_quantizing.quantize_experts, call, describe),
+            quantize_weight=partial(_quantizing.quantize_weight, call, describe),
             dequantize=partial(_packing.dequantize, call),
         )
 

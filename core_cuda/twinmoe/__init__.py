@@ -1,5 +1,5 @@
 """Quantized mixture-of-experts kernels. Import `twinmoe.torch` or `twinmoe.jax` to use them."""
 
-from twinmoe._weights import Block, Experts, Router
+from twinmoe._weights import Block, Experts, Router, Weight
 
-__all__ = ["Block", "Experts", "Router"]
+__all__ = ["Block", "Experts", "Router", "Weight"]

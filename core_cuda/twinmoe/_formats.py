@@ -1,40 +1,59 @@
-"""The weight formats, and the shapes they take when stored and when packed.
-
-Stored form is what a checkpoint reader or the quantizer produces, with K the input width:
-codes [E, N, K / per_element], low field first, and scales [E, N, groups]. Packed form is what the
-kernels read; csrc/formats/layout.h defines it.
-"""
+"""The weight formats, and the shapes they take when packed (csrc/formats/layout.h)."""
 
 from dataclasses import dataclass
 
-from twinmoe._specs import FLOAT_DTYPES, check_choice, check_range
+from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_range
 
-BLOCK = 64  # packed matrices are made of BLOCK x BLOCK squares
+SQUARE = 64  # packed matrices are made of squares of this side
 WIDTH_STEP = 16
 MAX_WIDTH = 2**16
 MAX_EXPERTS = 4096
 
+_GROUPS = (None, *(32 << shift for shift in range(6)))
+
 
 @dataclass(frozen=True)
 class Format:
-    """`group_sizes` lists the inputs that one scale may cover, None being a whole row."""
+    """A weight is (value of its code - zero point) * scale * global scale.
 
-    code_dtypes: tuple[str, ...]
+    Attributes:
+        per_element: the codes in one element of the codes array.
+        group_sizes: how many inputs a scale may cover, None being a whole row. The first is the
+            default.
+    """
+
     per_element: int
     group_sizes: tuple[int | None, ...]
-    quantized: bool = True
+    code_dtypes: tuple[str, ...] = ("int32",)
+    scale_dtypes: tuple[str, ...] = FLOAT_DTYPES
+    has_zeros: bool = False
+    has_global_scales: bool = False
 
 
 FORMATS = {
-    # A field holds value + 8, as in compressed-tensors.
-    "int4": Format(("int32",), per_element=8, group_sizes=(32, 64, 128, None)),
-    "unquantized": Format(FLOAT_DTYPES, per_element=1, group_sizes=(None,), quantized=False),
+    # Integer fields are unsigned. Without zero points they hold value + 8 or value + 128.
+    "int4": Format(8, _GROUPS),
+    "int4_asym": Format(8, _GROUPS, has_zeros=True),
+    "int8": Format(4, _GROUPS),
+    "int8_asym": Format(4, _GROUPS, has_zeros=True),
+    # E4M3 codes. A scale that spans rows is repeated for each, so these differ only in recipe.
+    "fp8": Format(4, _GROUPS),
+    "fp8_tensor": Format(4, (None,)),
+    "fp8_block": Format(4, (128, 32, 64, 256)),
+    # E2M1 codes. The scales are the bytes of E4M3 and of E8M0.
+    "nvfp4": Format(8, (16,), scale_dtypes=("uint8",), has_global_scales=True),
+    "mxfp4": Format(8, (32,), scale_dtypes=("uint8",)),
+    "unquantized": Format(1, (None,), code_dtypes=FLOAT_DTYPES, scale_dtypes=()),
 }
+QUANTIZED_FORMATS = tuple(name for name, kind in FORMATS.items() if kind.scale_dtypes)
+
+# Whether each activation has a gate projection. csrc/formats/activation.h defines them.
+HIDDEN_ACTS = {"silu": True, "gelu": True, "gelu_tanh": True, "swiglu_oai": True, "relu2": False}
 
 
-def find_format(name: str, group_size: int | None = None) -> Format:
+def find_format(name: str, group_size: int | None) -> Format:
     check_choice("format", name, FORMATS)
-    check_choice("group_size", group_size, FORMATS[name].group_sizes)
+    check_choice(f"group_size for {name}", group_size, FORMATS[name].group_sizes)
     return FORMATS[name]
 
 
@@ -53,13 +72,64 @@ def count_groups(columns: int, group_size: int | None) -> int:
     return ceil_div(columns, group_size) if group_size else 1
 
 
-def packed_codes_shape(format: Format, experts: int, rows: int, columns: int) -> tuple[int, ...]:
-    elements = BLOCK * BLOCK // format.per_element
-    return experts, ceil_div(rows, BLOCK), ceil_div(columns, BLOCK), elements
+def count_packed_groups(columns: int, group_size: int | None) -> int:
+    return count_groups(ceil_div(columns, SQUARE) * SQUARE, group_size)
 
 
-def packed_scales_shape(
-    experts: int, rows: int, columns: int, group_size: int | None
-) -> tuple[int, ...]:
-    groups = count_groups(ceil_div(columns, BLOCK) * BLOCK, group_size)
-    return experts, ceil_div(rows, BLOCK), groups, BLOCK
+def count_panels(rows: int, parts: int, stacked: bool) -> int:
+    """Of `parts` matrices of `rows` each, which are `stacked` or else alternate their rows."""
+    return parts * ceil_div(rows, SQUARE) if stacked else ceil_div(parts * rows, SQUARE)
+
+
+def packed_codes_shape(kind: Format, experts: int, panels: int, columns: int) -> tuple[int, ...]:
+    return experts, panels, ceil_div(columns, SQUARE), SQUARE * SQUARE // kind.per_element
+
+
+def is_stacked(order: Spec | None) -> bool:
+    """Gate and up alternate their rows, unless each takes its inputs in an order of its own."""
+    return order is not None and order.shape[1:2] == (2,)
+
+
+def check_packed(
+    name: str,
+    arrays: tuple[Spec | None, ...],
+    format: str,
+    group_size: int | None,
+    shape: tuple[int, int, int, int],
+) -> None:
+    """Checks that `Packed.arrays` hold `shape`, which is [experts, parts, rows, columns]."""
+    kind = find_format(format, group_size)
+    codes, scales, zeros, global_scales, bias, order = arrays
+    experts, parts, rows, columns = shape
+    stacked = parts == 2 and is_stacked(order)
+    panels = count_panels(rows, parts, stacked)
+    by_group = experts, panels, count_packed_groups(columns, group_size), SQUARE
+    by_matrix = experts, count_panels(1, parts, stacked), 2, SQUARE
+    for label, spec, needed, sizes, dtypes in (
+        (
+            "codes",
+            codes,
+            True,
+            packed_codes_shape(kind, experts, panels, columns),
+            kind.code_dtypes,
+        ),
+        ("scales", scales, bool(kind.scale_dtypes), by_group, kind.scale_dtypes),
+        ("zero points", zeros, kind.has_zeros, by_group, ("uint8",)),
+        ("global scales", global_scales, kind.has_global_scales, by_matrix, ("float32",)),
+        ("bias", bias, bias is not None, (experts, panels, 1, SQUARE), FLOAT_DTYPES),
+        ("order", order, order is not None, (experts, 1 + stacked, columns), ("int32",)),
+    ):
+        if (spec is not None) != needed:
+            raise ValueError(f"{name} must have {'' if needed else 'no '}{label} in {format}")
+        if spec is not None:
+            check_array(f"{name} {label}", spec, sizes, dtypes)
+
+
+def count_experts(name: str, codes: Spec) -> int:
+    if len(codes.shape) != 4:
+        raise ValueError(
+            f"{name} must hold one layer, with the expert on axis 0; its codes have shape "
+            f"{list(codes.shape)}"
+        )
+    check_range("the number of experts", codes.shape[0], 1, MAX_EXPERTS)
+    return codes.shape[0]

@@ -1,21 +1,22 @@
-"""Routing, the expert layer and the whole block, over a frontend's `call`."""
+"""Routing, the expert layer, the whole block and the dense layer, over a frontend's `call`."""
 
 from twinmoe import _ops
 from twinmoe._declare import Call
 from twinmoe._specs import check_type
-from twinmoe._weights import Array, Block, Experts, Router
+from twinmoe._weights import Array, Block, Experts, Router, Weight
 
 
 def route(call: Call[Array], x: Array, router: Router[Array]) -> tuple[Array, Array]:
     check_type("router", router, Router)
     ids, weights = call(
         _ops.route,
-        (x, router.weight, router.selection_bias),
+        (x, router.weight, router.bias, router.selection_bias),
         (
             router.top_k,
             router.scoring,
             router.num_groups,
             router.top_groups,
+            router.group_scoring,
             router.renormalize,
             router.scaling_factor,
         ),
@@ -35,12 +36,16 @@ def _run_experts(
     gate_up, down = experts._gate_up, experts._down
     return call(
         _ops.moe,
-        (x, ids, weights, addend, gate_up.codes, gate_up.scales, down.codes, down.scales),
+        (x, ids, weights, addend, *gate_up.arrays(), *down.arrays()),
         (
             experts.format,
-            experts.group_size,
+            gate_up.group_size,
+            down.group_size,
             experts.hidden_size,
             experts.intermediate_size,
+            experts.hidden_act,
+            experts.clamp,
+            experts.weight_inputs,
             batch_invariant,
         ),
     )[0]
@@ -48,9 +53,7 @@ def _run_experts(
 
 def _check_activations(activations: str | None) -> None:
     if activations is not None:
-        raise ValueError(
-            f"activations must be None, which keeps the dtype of x; {activations!r} is not supported"
-        )
+        raise ValueError(f"activations must be None, which keeps x's dtype, not {activations!r}")
 
 
 def moe(
@@ -77,9 +80,20 @@ def moe_block(
     ids, weights = route(call, x, block.router)
     shared = None
     if block.shared is not None:
-        shared = _run_experts(call, x, block.shared, None, None, None, batch_invariant)
+        routing: tuple[Array | None, Array | None] = None, None
+        if block.shared_gate is not None:
+            gate = Router(weight=block.shared_gate, top_k=1, scoring="sigmoid", renormalize=False)
+            routing = route(call, x, gate)
+        shared = _run_experts(call, x, block.shared, *routing, None, batch_invariant)
     # The op adds the shared output, since each compiler would round a separate add its own way.
     return _run_experts(call, x, block.experts, ids, weights, shared, batch_invariant)
+
+
+def linear(call: Call[Array], x: Array, weight: Weight[Array], batch_invariant: bool) -> Array:
+    check_type("weight", weight, Weight)
+    packed = weight._packed
+    options = weight.format, packed.group_size, weight.out_features, weight.in_features
+    return call(_ops.linear, (x, *packed.arrays()), (*options, batch_invariant))[0]
 
 
 def _check_block(block: Block[Array]) -> None:
@@ -98,3 +112,12 @@ def _check_block(block: Block[Array]) -> None:
         check_type("block.shared", block.shared, Experts)
         if block.shared.num_experts != 1:
             raise ValueError(f"block.shared must hold 1 expert, not {block.shared.num_experts}")
+    for name, experts in (("experts", block.experts), ("shared", block.shared)):
+        if experts is not None and experts.hidden_size != shape[1]:
+            raise ValueError(
+                f"block.{name} takes {experts.hidden_size} inputs but block.router {shape[1]}"
+            )
+    if block.shared_gate is not None and (
+        block.shared is None or tuple(getattr(block.shared_gate, "shape", ())) != (1, shape[1])
+    ):
+        raise ValueError(f"block.shared_gate must be [1, {shape[1]}], and needs block.shared")

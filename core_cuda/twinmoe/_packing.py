@@ -1,25 +1,73 @@
 """Into and out of the packed layout, over a frontend's `call`."""
 
-from collections.abc import Callable
-from typing import Generic, NamedTuple
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple
 
 from twinmoe import _ops
 from twinmoe._declare import Call
-from twinmoe._formats import FORMATS, MAX_EXPERTS, check_width, find_format
-from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_range, check_type
-from twinmoe._weights import Array, Experts, Packed
+from twinmoe._formats import HIDDEN_ACTS, count_packed_groups
+from twinmoe._weights import Array, Experts, Packed, Weight
 
 
 class Stored(NamedTuple, Generic[Array]):
-    """One projection of some experts in stored form: see `_formats`."""
+    """One projection of E experts, from K inputs to N outputs, as readers and quantizers give it.
+
+    Attributes:
+        codes: int32 words of fields, low field first, or plain floats. By layout, with p fields to
+            a word: "rows" [E, N, K/p], "gptq" [E, K/p, N], "awq" [E, K, N/p] in AWQ's field order.
+        scales: [E, N, groups].
+        zeros: uint8 [E, N, groups], the field that means zero.
+        global_scales: float32 [E, 1, 2], a multiplier and a divisor, so that either is exact.
+        bias: [E, N, 1].
+        order: int32 [E, 1, K], the columns sorted by group, for act-order. The gate's stands for
+            up too; it is [E, 2, K] if up's differs.
+    """
 
     codes: Array
-    scales: Array | None
+    scales: Array | None = None
+    zeros: Array | None = None
+    global_scales: Array | None = None
+    bias: Array | None = None
+    order: Array | None = None
+
+
+def _pack(
+    call: Call[Array],
+    even: Stored[Array],
+    odd: Stored[Array] | None,
+    rows: Array | None,
+    format: str,
+    layout: str,
+    group_size: int | None,
+    columns: int,
+) -> Packed[Array]:
+    order: Any = even.order
+    stacked = order is not None and order.shape[1] == 2
+    groups = count_packed_groups(columns, group_size)
+
+    def pack(name: str, groups: int, rows: Array | None) -> Array | None:
+        first, second = getattr(even, name), None if odd is None else getattr(odd, name)
+        if odd is not None and (first is None) != (second is None):
+            raise ValueError(f"gate and up must both have {name}, or neither")
+        if first is None:
+            return None
+        return call(_ops.pack_scales, (first, second, rows), (groups, stacked))[0]
+
+    operands = even.codes, None if odd is None else odd.codes, rows, order
+    return Packed(
+        call(_ops.pack_codes, operands, (format, layout))[0],
+        pack("scales", groups, rows),
+        pack("zeros", groups, rows),
+        pack("global_scales", 2, None),
+        pack("bias", 1, rows),
+        order,
+        group_size,
+    )
 
 
 def pack_experts(
     call: Call[Array],
-    gate: Stored[Array],
+    gate: Stored[Array] | None,
     up: Stored[Array],
     down: Stored[Array],
     *,
@@ -27,72 +75,66 @@ def pack_experts(
     group_size: int | None,
     hidden_size: int,
     intermediate_size: int,
+    hidden_act: str = "silu",
+    clamp: float | None = None,
+    weight_inputs: bool = False,
+    layout: str = "rows",
+    down_group_size: int | None = None,
+    sliced: bool = False,
 ) -> Experts[Array]:
-    def pack(even: Stored[Array], odd: Stored[Array] | None, columns: int) -> Packed[Array]:
-        odd_codes, odd_scales = odd or (None, None)
-        (codes,) = call(_ops.pack_codes, (even.codes, odd_codes), (format,))
-        if even.scales is None:
-            return Packed(codes, None)
-        (scales,) = call(_ops.pack_scales, (even.scales, odd_scales), (columns, group_size))
-        return Packed(codes, scales)
+    """Packs gate and up as one matrix, their rows in the order in which down takes its columns.
 
+    So act-order costs down nothing. `down_group_size` is given where it differs. With `sliced`,
+    `down.order` picks `intermediate_size` of the stored channels, -1 giving an idle one, and
+    down's scales are for those alone.
+    """
+    # Alternating rows put each gate and its up in one thread, so the GEMM can activate them.
+    even, odd = (up, None) if gate is None else (gate, up)
+    gate_up = _pack(call, even, odd, down.order, format, layout, group_size, hidden_size)
+    down_group_size = down_group_size or group_size
+    packed_down = _pack(call, down, None, None, format, layout, down_group_size, intermediate_size)
     return Experts(
-        # Alternating rows put each gate and its up in one thread, so SwiGLU fuses into the GEMM.
-        _gate_up=pack(gate, up, hidden_size),
-        _down=pack(down, None, intermediate_size),
+        _gate_up=gate_up,
+        _down=replace(packed_down, order=None) if sliced else packed_down,
         format=format,
-        group_size=group_size,
         hidden_size=hidden_size,
         intermediate_size=intermediate_size,
+        hidden_act=hidden_act,
+        clamp=clamp,
+        weight_inputs=weight_inputs,
     )
 
 
-def quantize_experts(
+def pack_weight(
     call: Call[Array],
-    spec_of: Callable[[str, Array], Spec],
-    gate: Array,
-    up: Array,
-    down: Array,
+    stored: Stored[Array],
+    *,
     format: str,
     group_size: int | None,
-) -> Experts[Array]:
-    """`spec_of(name, array)` describes an argument, or refuses what is not an array."""
-    check_choice("format", format, [name for name, kind in FORMATS.items() if kind.quantized])
-    find_format(format, group_size)
-    spec = spec_of("gate", gate)
-    check_array("gate", spec, ("E", "I", "H"), FLOAT_DTYPES)
-    experts, intermediate, hidden = spec.shape
-    check_range("the number of experts in gate", experts, 1, MAX_EXPERTS)
-    check_width("I, axis 1 of gate,", intermediate)
-    check_width("H, axis 2 of gate,", hidden)
-    check_array("up", spec_of("up", up), spec.shape, (spec.dtype,))
-    check_array("down", spec_of("down", down), (experts, hidden, intermediate), FLOAT_DTYPES)
-
-    def quantize(weight: Array) -> "Stored[Array]":  # quoted, as torch.compile cannot evaluate it
-        return Stored(*call(_ops.quantize, (weight,), (format, group_size)))
-
-    return pack_experts(
-        call,
-        quantize(gate),
-        quantize(up),
-        quantize(down),
-        format=format,
-        group_size=group_size,
-        hidden_size=hidden,
-        intermediate_size=intermediate,
-    )
+    out_features: int,
+    in_features: int,
+    layout: str = "rows",
+) -> Weight[Array]:
+    """`stored` holds one matrix: E is 1."""
+    packed = _pack(call, stored, None, None, format, layout, group_size, in_features)
+    return Weight(_packed=packed, format=format, out_features=out_features, in_features=in_features)
 
 
-def dequantize(call: Call[Array], experts: Experts[Array]) -> tuple[Array, Array, Array]:
-    check_type("experts", experts, Experts)
+def dequantize(call: Call[Array], experts: Experts[Array] | Weight[Array]) -> Any:
+    """Gate (or None), up and down of `Experts`; the one matrix of a `Weight`."""
+    if not isinstance(experts, Experts | Weight):
+        raise TypeError(f"experts must be of type Experts or Weight, not {type(experts).__name__}")
+
+    def unpack(packed: Packed[Array], row_order: Array | None, *sizes: int) -> Any:
+        options = experts.format, packed.group_size, *sizes
+        return call(_ops.dequantize, (*packed.arrays(), row_order), options)[0]
+
+    if isinstance(experts, Weight):
+        return unpack(experts._packed, None, experts.out_features, experts.in_features, 0, 1)[0]
     hidden, intermediate = experts.hidden_size, experts.intermediate_size
-
-    def unpack(packed: Packed[Array], rows: int, columns: int, first: int, step: int) -> Array:
-        options = experts.format, experts.group_size, rows, columns, first, step
-        return call(_ops.dequantize, (packed.codes, packed.scales), options)[0]
-
-    return (
-        unpack(experts._gate_up, intermediate, hidden, 0, 2),
-        unpack(experts._gate_up, intermediate, hidden, 1, 2),
-        unpack(experts._down, hidden, intermediate, 0, 1),
-    )
+    parts = 1 + HIDDEN_ACTS[experts.hidden_act]
+    *gate, up = [
+        unpack(experts._gate_up, experts._down.order, intermediate, hidden, part, parts)
+        for part in range(parts)
+    ]
+    return gate[0] if gate else None, up, unpack(experts._down, None, hidden, intermediate, 0, 1)

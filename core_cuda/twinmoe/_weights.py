@@ -14,15 +14,26 @@ _STATIC = {"static": True}
 
 @dataclass(frozen=True, eq=False)
 class Packed(Generic[Array]):
-    """One projection of every expert, in the private layout of csrc/formats/layout.h."""
+    """One projection of every expert, in the private layout of csrc/formats/layout.h.
+
+    The arrays are those of `_packing.Stored`, rearranged.
+    """
 
     codes: Array
     scales: Array | None
+    zeros: Array | None
+    global_scales: Array | None
+    bias: Array | None
+    order: Array | None
+    group_size: int | None = field(metadata=_STATIC)
+
+    def arrays(self) -> tuple[Array | None, ...]:
+        return self.codes, self.scales, self.zeros, self.global_scales, self.bias, self.order
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Experts(Generic[Array]):
-    """Packed expert weights, from `load_block` or `quantize_experts`.
+    """Packed expert weights, from `load_block` or `quantize_experts`, which explains the fields.
 
     Every array has the expert on axis 0, so a tree map slices, permutes or shards the experts.
     """
@@ -30,14 +41,34 @@ class Experts(Generic[Array]):
     _gate_up: Packed[Array] = field(repr=False)
     _down: Packed[Array] = field(repr=False)
     format: str = field(metadata=_STATIC)
-    group_size: int | None = field(metadata=_STATIC)
     hidden_size: int = field(metadata=_STATIC)
     intermediate_size: int = field(metadata=_STATIC)
+    hidden_act: str = field(metadata=_STATIC)
+    clamp: float | None = field(metadata=_STATIC)
+    weight_inputs: bool = field(metadata=_STATIC)
 
     @property
     def num_experts(self) -> int:
         codes: Any = self._down.codes
         return int(codes.shape[0])
+
+    @property
+    def group_size(self) -> int | None:
+        return self._gate_up.group_size
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Weight(Generic[Array]):
+    """The packed weight and bias of a dense layer, from `load_weight` or `quantize_weight`."""
+
+    _packed: Packed[Array] = field(repr=False)
+    format: str = field(metadata=_STATIC)
+    out_features: int = field(metadata=_STATIC)
+    in_features: int = field(metadata=_STATIC)
+
+    @property
+    def group_size(self) -> int | None:
+        return self._packed.group_size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,10 +79,12 @@ class Router(Generic[Array]):
         weight: [E, H], in bfloat16, float16 or float32.
         top_k: how many experts each token takes.
         scoring: "softmax" or "sigmoid" of the logits.
+        bias: [E], added to the logits.
         selection_bias: [E], added to the scores for choosing but not for weighting.
-        num_groups: the experts form this many consecutive groups, each rated by the sum of its
-            two best biased scores.
+        num_groups: the experts form this many consecutive groups.
         top_groups: how many of those groups a token may choose from.
+        group_scoring: a group is rated by the sum of its two best biased scores, "top2", or by
+            its best, "max".
         renormalize: whether a token's weights are divided by their sum.
         scaling_factor: multiplies the weights last.
     """
@@ -59,23 +92,32 @@ class Router(Generic[Array]):
     weight: Array = field(repr=False)
     top_k: int = field(metadata=_STATIC)
     scoring: str = field(default="softmax", metadata=_STATIC)
+    bias: Array | None = field(default=None, repr=False)
     selection_bias: Array | None = field(default=None, repr=False)
     num_groups: int = field(default=1, metadata=_STATIC)
     top_groups: int = field(default=1, metadata=_STATIC)
+    group_scoring: str = field(default="top2", metadata=_STATIC)
     renormalize: bool = field(default=True, metadata=_STATIC)
     scaling_factor: float = field(default=1.0, metadata=_STATIC)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Block(Generic[Array]):
-    """A whole MoE block. `shared` is one expert that every token passes through, or None."""
+    """A whole MoE block.
+
+    Attributes:
+        shared: one expert that every token passes through.
+        shared_gate: [1, H]; the shared expert's output is weighted by sigmoid(x @ shared_gate.T).
+    """
 
     router: Router[Array]
     experts: Experts[Array]
     shared: Experts[Array] | None = None
+    shared_gate: Array | None = field(default=None, repr=False)
 
 
-PYTREES: tuple[type, ...] = (Packed, Experts, Router, Block)
+PACKED_ARRAYS = "codes", "scales", "zeros", "global_scales", "bias", "order"
+PYTREES: tuple[type, ...] = (Packed, Experts, Weight, Router, Block)
 
 
 def tree_fields(pytree: type) -> tuple[list[str], list[str]]:

@@ -1,7 +1,7 @@
 # Builds libtwinmoe's sources for the CPU alone, with include/ standing in for CUDA and csrc/ptx/.
 CSRC := ../../core_cuda/csrc
 BUILD := ../../build/emulator
-SOURCES := $(shell cd $(CSRC) && find . -name '*.cu' -o -path './cpu/*.cpp') api/ops.cpp
+SOURCES := $(shell cd $(CSRC) && find . -name '*.cu' -o -path './cpu/*.cpp' -o -name '*_ops.cpp') api/twinmoe.cpp
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/fibers.o
 FLAGS := -std=c++20 -O1 -fPIC -fno-strict-aliasing -MMD -MP -Iinclude -I$(CSRC) \
 	-DTWINMOE_CUDA_ARCHITECTURES='"emulated"'

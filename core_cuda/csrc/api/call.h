@@ -18,18 +18,26 @@ struct Array {
   const int64_t* shape = nullptr;
 
   operator Values() const { return {data, dtype}; }
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
 };
 
 class Call {
  public:
   explicit Call(const TwinmoeCall& call) : call_(call) {}
 
-  Array optional_array(std::string_view name) const {
+  // Looks for `prefix` followed by `name`.
+  Array optional_array(std::string_view name, std::string_view prefix = {}) const {
     std::string_view names = call_.names;
     for (const TwinmoeArray* array = call_.arrays; !names.empty(); ++array) {
-      if (take_word(names) != name) continue;
+      const std::string_view word = take_word(names);
+      if (word.size() != prefix.size() + name.size()) continue;
+      if (!word.starts_with(prefix) || !word.ends_with(name)) continue;
       if (reinterpret_cast<uintptr_t>(array->data) % 16 != 0) {
-        throw std::invalid_argument(std::string(name) + " must be aligned to 16 bytes");
+        throw std::invalid_argument(std::string(word) + " must be aligned to 16 bytes");
       }
       return {array->data, parse_dtype(array->dtype), array->shape};
     }

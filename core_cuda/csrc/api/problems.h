@@ -3,47 +3,51 @@
 
 #include <variant>
 
+#include "formats/activation.h"
 #include "formats/repack.h"
-#include "quant/int4.h"
+#include "quant/weights.h"
 
 namespace twinmoe {
 
 // A slot is one of a token's top_k choices.
 struct Routing {
-  Values ids, weights;  // [tokens, top_k]; without data, one slot each: expert 0 at weight 1
+  Values ids, weights;  // [tokens, top_k]; without data, every token takes expert 0 once
   int experts, top_k;
 
   // -1 for an id that is out of range.
   TWINMOE_SHARED int expert(int slot) const {
-    const int64_t id = ids.data ? ids.integer(slot) : 0;
+    const int64_t id = ids.integer(slot);
     return id >= 0 && id < experts ? static_cast<int>(id) : -1;
   }
-
-  TWINMOE_SHARED float weight(int slot) const { return weights.data ? weights.real(slot) : 1; }
 };
 
-struct MoeProblem {
+// The expert layer, or a dense layer: one expert whose `up` gives y, with no `down`.
+struct LayerProblem {
   int tokens;
   Dtype dtype;  // of x, addend and y
   const void* x;
   const void* addend;  // may be null
   void* y;
   Routing routing;
-  PackedMatrix gate_up, down;
+  PackedMatrix up;  // with the gate, where there is one
+  PackedMatrix down;
+  Activation activation;
+  bool routed, weight_inputs;
   bool batch_invariant;
   void* scratch;
 
   int slots() const { return tokens * routing.top_k; }
-  int hidden() const { return down.rows; }
+  int hidden() const { return up.columns; }
   int intermediate() const { return down.columns; }
+  bool dense() const { return down.rows == 0; }
 };
 
 struct RouteProblem {
   int tokens, hidden, experts;
   Values x, weight;
-  Values selection_bias;  // may have no data
+  Values bias, selection_bias;  // may have no data
   int top_k, groups, top_groups;
-  bool softmax, renormalize;
+  bool softmax, rate_by_max, renormalize;
   float scaling_factor;
   int32_t* ids;
   float* weights;
@@ -53,16 +57,19 @@ struct RouteProblem {
 // Calls `element` with every index below `count`.
 struct ElementwiseProblem {
   int64_t count;
-  std::variant<PackCodes<Int4>, PackCodes<Unquantized<Bfloat16>>, PackCodes<Unquantized<Float16>>,
-               PackCodes<Unquantized<float>>, PackScales<uint16_t>, PackScales<uint32_t>,
-               Dequantize<Int4>, Dequantize<Unquantized<Bfloat16>>,
-               Dequantize<Unquantized<Float16>>, Dequantize<Unquantized<float>>,
-               QuantizeInt4<Bfloat16>, QuantizeInt4<Float16>>
+  std::variant<PackCodes<4>, PackCodes<8>, PackCodes<16>, PackCodes<32>, PackScales<uint8_t>,
+               PackScales<uint16_t>, PackScales<uint32_t>, Dequantize<Int4>, Dequantize<Int4Asym>,
+               Dequantize<Int8>, Dequantize<Int8Asym>, Dequantize<Fp8>, Dequantize<Nvfp4>,
+               Dequantize<Mxfp4>, Dequantize<Unquantized<Bfloat16>>,
+               Dequantize<Unquantized<Float16>>, Dequantize<Unquantized<float>>, GroupMagnitudes,
+               BlockMagnitudes, Quantize<Int4>, Quantize<Int4Asym>, Quantize<Int8>,
+               Quantize<Int8Asym>, Quantize<Fp8>, Quantize<Nvfp4>, Quantize<Mxfp4>,
+               ApplyGate<Bfloat16>, ApplyGate<Float16>>
       element;
 };
 
 namespace cpu {
-void run(const MoeProblem& problem);
+void run(const LayerProblem& problem);
 void run(const RouteProblem& problem);
 void run(const ElementwiseProblem& problem);
 }  // namespace cpu
@@ -73,7 +80,7 @@ struct Stream {
   void* handle;
 };
 
-void run(const MoeProblem& problem, Stream stream);
+void run(const LayerProblem& problem, Stream stream);
 void run(const RouteProblem& problem, Stream stream);
 void run(const ElementwiseProblem& problem, Stream stream);
 }  // namespace gpu

@@ -16,36 +16,53 @@ constexpr int column_at(int position) {
   return SquareLayout<4>::cell({position % kPairWords, position / kPairWords * 2}).column;
 }
 
+using Ints [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = int32_t;
+using Floats [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+
+// The values of the fields at `position` and the next seven, of the row `second` of a pair.
+template <class Codec>
+void decode_eight(const uint32_t* words, int second, int position, Floats& values) {
+  if constexpr (Codec::kBits == 4) {
+    const Ints all = *reinterpret_cast<const Ints*>(words + position % kPairWords);
+    const Ints fields = all >> 4 * (position / kPairWords * 2 + second) & 15;
+    if constexpr (Codec::kScales == Scales::kFloat) {
+      values = __builtin_convertvector(fields, Floats);
+    } else {
+      const Floats magnitudes = __builtin_shuffle(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}, fields);
+      values = fields >= 8 ? -magnitudes : magnitudes;
+    }
+  } else {
+    TWINMOE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const auto place = SquareLayout<Codec::kBits>::place({second, column_at(position + i)});
+      values[i] = Codec::value(read_field<Codec::kBits>(words[place.word], place.field));
+    }
+  }
+}
+
 // Decodes rows `row` and `row + 1` of one square.
 template <class Codec>
 void decode_pair(const PackedMatrix& matrix, int expert, int row, int square, float* even,
                  float* odd) {
-  using Layout = SquareLayout<Codec::kBits>;
   const uint32_t* words = matrix.square<Codec::kBits>(expert, row / kSquare, square) +
-                          Layout::place({row % kSquare, 0}).word;
+                          SquareLayout<Codec::kBits>::place({row % kSquare, 0}).word;
+  TWINMOE_UNROLL
   for (int second = 0; second < 2; ++second) {
-    float* __restrict decoded = second ? odd : even;
-    if constexpr (std::is_same_v<Codec, Int4>) {
-      using Ints [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = int32_t;
-      using Floats [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
-      const auto scale_of = [&](int column) {
-        return matrix.scales.real(matrix.scale_index(expert, row + second, column));
-      };
-      const float a = scale_of(square * kSquare), b = scale_of(square * kSquare + kSquare / 2);
-      const Floats scales = {a, a, b, b, a, a, b, b};
-#pragma GCC unroll 8
-      for (int position = 0; position < kSquare; position += 8) {
-        const Ints fields = *reinterpret_cast<const Ints*>(words + position % kPairWords);
-        const Ints values = (fields >> 4 * (position / kPairWords * 2 + second) & 15) - 8;
-        *reinterpret_cast<Floats*>(decoded + position) =
-            __builtin_convertvector(values, Floats) * scales;
-      }
-    } else {
-#pragma GCC unroll 64
-      for (int position = 0; position < kSquare; ++position) {
-        const auto place = Layout::place({second, column_at(position)});
-        decoded[position] = Codec::value(read_field<Codec>(words[place.word], place.field));
-      }
+    // Position p lies in the square's fragment p % 4.
+    Floats scales{}, zeros{};
+    TWINMOE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int fragment = Codec::kScales == Scales::kE4M3 ? i % 4 : i & 2;
+      const int64_t index =
+          matrix.scale_index(expert, row + second, square * kSquare + fragment * kFragment);
+      scales[i] = matrix.scale<Codec>(index);
+      zeros[i] = matrix.zero<Codec>(index);
+    }
+    TWINMOE_UNROLL
+    for (int position = 0; position < kSquare; position += 8) {
+      Floats values{};
+      decode_eight<Codec>(words, second, position, values);
+      *reinterpret_cast<Floats*>((second ? odd : even) + position) = (values - zeros) * scales;
     }
   }
 }
@@ -72,7 +89,7 @@ void gather_inputs(const marlin::Projection& projection, RowBlock block,
     const int64_t source = projection.input_rows ? projection.input_rows[row] : row;
     const T* input = static_cast<const T*>(projection.input) + source * columns;
     for (int first = 0; first < length; first += kSquare) {
-#pragma GCC unroll 64
+      TWINMOE_UNROLL
       for (int position = 0; position < kSquare; ++position) {
         const int column = first + column_at(position);
         inputs[t * length + first + position] = column < columns ? widen(input[column]) : 0;
@@ -82,38 +99,45 @@ void gather_inputs(const marlin::Projection& projection, RowBlock block,
 }
 
 template <class T>
-void store_outputs(const marlin::Projection& projection, int64_t row, int first,
-                   const float* sums) {
+void store_outputs(const marlin::Projection& projection, int expert, int64_t row, int first,
+                   float* sums) {
+  const PackedMatrix& matrix = projection.matrix;
+  const Activation& activation = projection.activation;
+  const float weight = projection.row_weights ? projection.row_weights[row] : 1;
+  for (int r = 0; r < kDotRows; ++r) {
+    const float bias =
+        matrix.bias.data ? matrix.bias.real(matrix.bias_index(expert, first + r)) : 0;
+    const float sum = matrix.apply_global_scale(sums[r], expert, first + r);
+    sums[r] = projection.weight_inputs ? sum * weight + bias : (sum + bias) * weight;
+  }
   T* output = static_cast<T*>(projection.output);
-  const int64_t start = row * projection.matrix.rows + first;
-  if (projection.row_weights) {
-    for (int r = 0; r < kDotRows; ++r) {
-      output[start + r] = narrow<T>(sums[r] * projection.row_weights[row]);
-    }
-  } else {
-    for (int r = 0; r < kDotRows; r += 2) {
-      output[(start + r) / 2] = narrow<T>(sums[r] / (1 + std::exp(-sums[r])) * sums[r + 1]);
+  const int64_t start = row * matrix.rows + first;
+  for (int r = 0; r < kDotRows; ++r) {
+    if (!activation.gated()) {
+      const bool relu2 = activation.kind == Activation::Kind::kRelu2;
+      output[start + r] = narrow<T>(relu2 ? Activation::relu2(sums[r]) : sums[r]);
+    } else if (r % 2 == 0) {
+      output[(start + r) / 2] = narrow<T>(activation.apply_gate(sums[r], sums[r + 1]));
     }
   }
 }
 
 // A task is one panel of one block of rows.
 template <class T, class Codec>
-void run_tasks(const marlin::Projection& projection, const RowBlock* blocks, int64_t begin,
-               int64_t end) {
+void run_tasks(const marlin::Projection& projection, int64_t begin, int64_t end) {
   const PackedMatrix& matrix = projection.matrix;
   const int length = matrix.squares() * kSquare;
   std::vector<float> inputs, decoded(kDotRows * length);
   float sums[kBlockRows][kDotRows];
   for (int64_t task = begin; task < end; ++task) {
-    const RowBlock block = blocks[task / matrix.panels()];
+    const RowBlock block = projection.blocks[task / matrix.panels()];
     const int first = task % matrix.panels() * kSquare;
     if (task == begin || first == 0) gather_inputs<T>(projection, block, inputs);
     for (int row = first; row < std::min(first + kSquare, matrix.rows); row += kDotRows) {
       decode_rows<Codec>(matrix, block.expert, row, decoded.data());
       dot_rows(decoded.data(), inputs.data(), block.count, length, sums);
       for (int t = 0; t < block.count; ++t) {
-        store_outputs<T>(projection, block.first + t, row, sums[t]);
+        store_outputs<T>(projection, block.expert, block.first + t, row, sums[t]);
       }
     }
   }
@@ -121,13 +145,13 @@ void run_tasks(const marlin::Projection& projection, const RowBlock* blocks, int
 
 }  // namespace
 
-void project(const marlin::Projection& projection, const Grouping& grouping, Dtype dtype) {
+void project(const marlin::Projection& projection, Dtype dtype) {
   const PackedMatrix& matrix = projection.matrix;
-  const int64_t tasks = int64_t{*grouping.block_count} * matrix.panels();
+  const int64_t tasks = int64_t{projection.blocks.count()} * matrix.panels();
   with_half_type(dtype, [&]<class T>(T) {
     with_codec(matrix.format, matrix.codes.dtype, [&]<class Codec>(Codec) {
       parallel_for(tasks, kSquare * matrix.columns / 2, [&](int64_t begin, int64_t end) {
-        run_tasks<T, Codec>(projection, grouping.blocks, begin, end);
+        run_tasks<T, Codec>(projection, begin, end);
       });
     });
   });

@@ -34,6 +34,7 @@ void compute_logits(const RouteProblem& problem, int64_t first, int tokens) {
 
 void turn_into_scores(const RouteProblem& problem, float* logits) {
   float* const end = logits + problem.experts;
+  for (int i = 0; i < problem.experts; ++i) logits[i] = biased_logit(problem, logits[i], i);
   if (!problem.softmax) {
     std::transform(logits, end, logits, sigmoid);
     return;

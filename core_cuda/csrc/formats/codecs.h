@@ -1,43 +1,80 @@
-// What a field of each weight format means, before its scale.
+// What the fields and scales of each weight format mean.
 #pragma once
 
 #include "formats/layout.h"
+#include "formats/minifloats.h"
 
 namespace twinmoe {
 
-struct Int4 {
-  static constexpr int kBits = 4;
-  static constexpr bool kScaled = true;
-  static constexpr uint32_t kZero = 8;
+enum class Format { kInt4, kInt4Asym, kInt8, kInt8Asym, kFp8, kNvfp4, kMxfp4, kUnquantized };
 
-  static TWINMOE_SHARED float value(uint32_t field) { return static_cast<int>(field - kZero); }
+enum class Scales { kNone, kFloat, kE4M3, kE8M0 };
+
+// `kZero` is the field that pads a matrix, and the zero point where none is stored.
+template <int Bits, bool ZeroPoints>
+struct Integer {
+  static constexpr int kBits = Bits;
+  static constexpr Scales kScales = Scales::kFloat;
+  static constexpr bool kZeroPoints = ZeroPoints;
+  static constexpr uint32_t kZero = 1 << (Bits - 1);
+
+  static TWINMOE_SHARED float value(uint32_t field) { return static_cast<int>(field); }
 };
 
-template <class Weight>
-struct Unquantized {
-  static constexpr int kBits = 8 * sizeof(Weight);
-  static constexpr bool kScaled = false;
+template <class Type, int Bits, Scales Kind>
+struct Floating {
+  static constexpr int kBits = Bits;
+  static constexpr Scales kScales = Kind;
+  static constexpr bool kZeroPoints = false;
   static constexpr uint32_t kZero = 0;
 
   static TWINMOE_SHARED float value(uint32_t field) {
-    if constexpr (kBits == 32) {
+    if constexpr (Bits == 32) {
       return bit_cast<float>(field);
+    } else if constexpr (Bits == 16) {
+      return widen(Type{static_cast<uint16_t>(field)});
     } else {
-      return widen(Weight{static_cast<uint16_t>(field)});
+      return Type::decode(field);
     }
   }
 };
 
-template <class Codec>
+using Int4 = Integer<4, false>;
+using Int4Asym = Integer<4, true>;
+using Int8 = Integer<8, false>;
+using Int8Asym = Integer<8, true>;
+using Fp8 = Floating<E4M3, 8, Scales::kFloat>;
+using Nvfp4 = Floating<E2M1, 4, Scales::kE4M3>;
+using Mxfp4 = Floating<E2M1, 4, Scales::kE8M0>;
+template <class Weight>
+using Unquantized = Floating<Weight, 8 * sizeof(Weight), Scales::kNone>;
+
+template <int Bits>
 TWINMOE_SHARED uint32_t read_field(uint32_t word, int field) {
-  return word >> (field * Codec::kBits) & (~0u >> (32 - Codec::kBits));
+  return word >> (field * Bits) & (~0u >> (32 - Bits));
 }
 
 // Call `body` with a value of the codec type for `format`.
 template <class Body>
 void with_codec(Format format, Dtype codes, Body body) {
-  if (format == Format::kInt4) return body(Int4{});
-  with_float_type(codes, [&]<class Weight>(Weight) { body(Unquantized<Weight>{}); });
+  switch (format) {
+    case Format::kInt4:
+      return body(Int4{});
+    case Format::kInt4Asym:
+      return body(Int4Asym{});
+    case Format::kInt8:
+      return body(Int8{});
+    case Format::kInt8Asym:
+      return body(Int8Asym{});
+    case Format::kFp8:
+      return body(Fp8{});
+    case Format::kNvfp4:
+      return body(Nvfp4{});
+    case Format::kMxfp4:
+      return body(Mxfp4{});
+    case Format::kUnquantized:
+      return with_float_type(codes, [&]<class Weight>(Weight) { body(Unquantized<Weight>{}); });
+  }
 }
 
 }  // namespace twinmoe

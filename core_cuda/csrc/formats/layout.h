@@ -4,7 +4,7 @@
 // all inputs, is contiguous, so it streams in long runs:
 //
 //   codes   [expert][panel][square][strip: 4][piece][lane: 32][16 bytes]
-//   scales  [expert][panel][group][row: 64]
+//   scales  [expert][panel][group][row: 64], and likewise zero points and biases
 //
 // A strip is 16 rows of a square: four 16 x 16 fragments of the wide operand of mma.sync and wgmma
 // alike. Each lane takes its 32 values of a strip in 16-byte pieces, free of bank conflicts.
@@ -59,35 +59,6 @@ struct SquareLayout {
 
  private:
   static constexpr int kPairs = Bits == 32 ? 1 : 16 / Bits;  // registers in a word
-};
-
-enum class Format { kInt4, kUnquantized };
-
-// One projection of every expert.
-struct PackedMatrix {
-  Format format;
-  Values codes;
-  Values scales;  // no data when unquantized
-  int rows, columns;
-  int groups;       // per panel
-  int group_shift;  // column >> group_shift is the column's group
-
-  TWINMOE_SHARED int panels() const { return ceil_div(rows, kSquare); }
-  TWINMOE_SHARED int squares() const { return ceil_div(columns, kSquare); }
-  TWINMOE_SHARED int groups_per_square() const {
-    return group_shift < 6 ? kSquare >> group_shift : 1;
-  }
-
-  template <int Bits>
-  TWINMOE_SHARED const uint32_t* square(int expert, int panel, int index) const {
-    const int64_t before = (int64_t{expert} * panels() + panel) * squares() + index;
-    return codes.as<uint32_t>() + before * SquareLayout<Bits>::kWords;
-  }
-
-  TWINMOE_SHARED int64_t scale_index(int expert, int row, int column) const {
-    const int64_t panel = int64_t{expert} * panels() + row / kSquare;
-    return (panel * groups + (column >> group_shift)) * kSquare + row % kSquare;
-  }
 };
 
 }  // namespace twinmoe

@@ -2,83 +2,146 @@
 // and the GPU run the same code.
 #pragma once
 
-#include "formats/codecs.h"
+#include "formats/packed.h"
 
 namespace twinmoe {
 
-// [experts, rows, width] in checkpoint order. Given `odd`, the rows of two such arrays alternate.
-template <class Element>
-struct StoredRows {
-  const Element* even;
-  const Element* odd;
-  int rows, width;
+// Says which stored row each packed row comes from.
+struct RowSource {
+  int stored_rows;
+  const int* chosen;  // null, or [expert][rows]
+  int rows;           // of one matrix, once packed
+  int parts;
+  bool stacked;  // the parts follow each other, and do not alternate
 
-  TWINMOE_SHARED int panels() const { return ceil_div(odd ? 2 * rows : rows, kSquare); }
+  struct Row {
+    int expert, part, row;  // row is -1 in the padding
+  };
 
-  // Null in the padding. `panel` counts through all experts.
-  TWINMOE_SHARED const Element* find(int64_t panel, int row_in_panel, int column) const {
-    const int row = panel % panels() * kSquare + row_in_panel, own_row = odd ? row / 2 : row;
-    if (own_row >= rows || column >= width) return nullptr;
-    return (odd && row % 2 ? odd : even) + (panel / panels() * rows + own_row) * width + column;
+  // `panel` counts through all experts.
+  TWINMOE_SHARED Row find(int panel, int row_in_panel) const {
+    const int interleaved = stacked ? 1 : parts, panels = ceil_div(rows * interleaved, kSquare);
+    const int matrix = panel / panels, packed = panel % panels * kSquare + row_in_panel;
+    Row found{stacked ? matrix / 2 : matrix, stacked ? matrix % 2 : packed & (parts - 1),
+              interleaved == 2 ? packed / 2 : packed};
+    if (found.row >= rows) {
+      found.row = -1;
+    } else if (chosen) {
+      found.row = chosen[int64_t{found.expert} * rows + found.row];
+    }
+    if (found.row >= stored_rows) found.row = -1;
+    return found;
   }
 };
 
-template <class Codec>
-struct PackCodes {
-  using Layout = SquareLayout<Codec::kBits>;
-  static constexpr int kFields = Layout::kFieldsPerWord;
+enum class StoredLayout { kRows, kGptq, kAwq };
 
-  StoredRows<uint32_t> stored;
+// Packs one lane's share of a strip: 16 columns of each of two rows.
+template <int Bits>
+struct PackCodes {
+  using Layout = SquareLayout<Bits>;
+  static constexpr int kFields = Layout::kFieldsPerWord;
+  static constexpr int kPerSquare = kStripsPerPanel * kLanes;
+
+  const uint32_t* stored[2];
+  StoredLayout layout;
+  RowSource source;
+  int stored_columns;
+  const int* order;  // null, or [matrix][columns]
+  int columns;
+  uint32_t padding;
   uint32_t* packed;
 
   TWINMOE_SHARED void operator()(int64_t index) const {
-    const int squares = ceil_div(stored.width * kFields, kSquare);
-    const int64_t square = index / Layout::kWords, panel = square / squares;
-    const int first_column = square % squares * kSquare;
-    uint32_t word = 0;
-    for (int field = 0; field < kFields; ++field) {
-      const Cell cell = Layout::cell({static_cast<int>(index % Layout::kWords), field});
-      const int column = first_column + cell.column;
-      const uint32_t* source = stored.find(panel, cell.row, column / kFields);
-      const uint32_t code = source ? read_field<Codec>(*source, column % kFields) : Codec::kZero;
-      word |= code << (field * Codec::kBits);
+    const int squares = ceil_div(columns, kSquare);
+    const int64_t square = index / kPerSquare;
+    const int panel = square / squares, first_column = square % squares * kSquare;
+    const int first_word =
+        index / kLanes % kStripsPerPanel * Layout::kStripWords + index % kLanes * 4;
+    const Cell corner = Layout::cell({first_word, 0});
+    const RowSource::Row rows[2] = {source.find(panel, corner.row),
+                                    source.find(panel, corner.row + 1)};
+
+    for (int piece = 0; piece < Bits / 4; ++piece) {
+      Vector<uint32_t, 4> words{};
+      TWINMOE_UNROLL
+      for (int i = 0; i < 4 * kFields; ++i) {
+        const Cell offset = Layout::cell({piece * 4 * kLanes + i / kFields, i % kFields});
+        const int column = first_column + corner.column + offset.column;
+        words[i / kFields] |= fetch(offset.row ? rows[1] : rows[0], column) << (i % kFields * Bits);
+      }
+      *reinterpret_cast<Vector<uint32_t, 4>*>(packed + square * Layout::kWords + first_word +
+                                              piece * 4 * kLanes) = words;
     }
-    packed[index] = word;
+  }
+
+ private:
+  TWINMOE_SHARED uint32_t fetch(RowSource::Row from, unsigned column) const {
+    if (from.row < 0 || column >= static_cast<unsigned>(columns)) return padding;
+    if (order) {
+      const int64_t matrix = source.stacked ? 2 * from.expert + from.part : from.expert;
+      column = order[matrix * columns + column];
+      if (column >= static_cast<unsigned>(stored_columns)) return padding;
+    }
+    const uint64_t row = from.row, height = source.stored_rows, width = stored_columns;
+    const uint32_t* words =
+        (from.part ? stored[1] : stored[0]) + from.expert * height * width / kFields;
+    if (layout == StoredLayout::kRows) {
+      return read_field<Bits>(words[(row * width + column) / kFields], column % kFields);
+    }
+    if (layout == StoredLayout::kGptq) {
+      return read_field<Bits>(words[column / kFields * height + row], column % kFields);
+    }
+    // AWQ puts a word's even rows before its odd ones.
+    return read_field<Bits>(words[(column * height + row) / kFields],
+                            row % kFields / 2 + row % 2 * (kFields / 2));
   }
 };
 
-// `Bits` is an unsigned type as wide as a scale.
+// Packs one value. `Bits` is an unsigned type of its size.
 template <class Bits>
 struct PackScales {
-  StoredRows<Bits> stored;
-  int groups;  // with the padding
+  const Bits* stored[2];
+  RowSource source;
+  int stored_groups, groups;
   Bits* packed;
 
   TWINMOE_SHARED void operator()(int64_t index) const {
-    const int64_t line = index / kSquare;
-    const Bits* source = stored.find(line / groups, index % kSquare, line % groups);
-    packed[index] = source ? *source : 0;
+    const int group = index / kSquare % groups;
+    const RowSource::Row from = source.find(index / kSquare / groups, index % kSquare);
+    const int64_t line = int64_t{from.expert} * source.stored_rows + from.row;
+    const Bits* values = from.part ? stored[1] : stored[0];
+    packed[index] =
+        from.row < 0 || group >= stored_groups ? 0 : values[line * stored_groups + group];
   }
 };
 
-// Rows first_row, first_row + row_step, ... as float32 [experts, rows, columns].
+// Writes 16 packed columns of one row where they belong in float32 [experts, rows, columns].
 template <class Codec>
 struct Dequantize {
   PackedMatrix matrix;
-  int first_row, row_step;
+  int parity;            // of the rows wanted, if they are paired
+  const int* row_order;  // null, or [expert][rows]
   float* weight;
 
   TWINMOE_SHARED void operator()(int64_t index) const {
-    const int rows = matrix.rows / row_step, column = index % matrix.columns;
-    const int64_t line = index / matrix.columns;
-    const int expert = line / rows, row = line % rows * row_step + first_row;
-    const auto place = SquareLayout<Codec::kBits>::place({row % kSquare, column % kSquare});
-    const uint32_t* square = matrix.square<Codec::kBits>(expert, row / kSquare, column / kSquare);
-    float value = Codec::value(read_field<Codec>(square[place.word], place.field));
-    if constexpr (Codec::kScaled) {
-      value *= matrix.scales.real(matrix.scale_index(expert, row, column));
+    const unsigned rows = matrix.rows >> matrix.paired, columns = matrix.columns;
+    const int64_t line = index / (columns / kFragment);
+    const int expert = line / rows, own_row = line % rows;
+    const int row = matrix.paired ? 2 * own_row + parity : own_row;
+    const unsigned target_row = row_order ? row_order[line] : own_row;
+    if (target_row >= rows) return;
+
+    const int first = index % (columns / kFragment) * kFragment;
+    const uint32_t* square = matrix.square<Codec::kBits>(expert, row / kSquare, first / kSquare);
+    const int64_t group = matrix.scale_index(expert, row, first);
+    const float scale = matrix.scale<Codec>(group), zero = matrix.zero<Codec>(group);
+    for (int column = first; column < first + kFragment; ++column) {
+      const auto place = SquareLayout<Codec::kBits>::place({row % kSquare, column % kSquare});
+      const float value = Codec::value(read_field<Codec::kBits>(square[place.word], place.field));
+      weight[(int64_t{expert} * rows + target_row) * columns + matrix.input_of(expert, column)] =
+          matrix.apply_global_scale((value - zero) * scale, expert, row);
     }
-    weight[index] = value;
   }
 };
 

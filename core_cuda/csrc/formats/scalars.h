@@ -12,6 +12,14 @@
 #define TWINMOE_SHARED inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define TWINMOE_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define TWINMOE_UNROLL
+#else
+#define TWINMOE_UNROLL _Pragma("GCC unroll 64")
+#endif
+
 namespace twinmoe {
 
 enum class Dtype { kBfloat16, kFloat16, kFloat32, kInt32, kInt64, kUint8 };
@@ -108,7 +116,10 @@ struct Values {
     return static_cast<const T*>(data);
   }
 
-  TWINMOE_SHARED int float_bytes() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  TWINMOE_SHARED int element_bytes() const {
+    if (dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16) return 2;
+    return dtype == Dtype::kUint8 ? 1 : dtype == Dtype::kInt64 ? 8 : 4;
+  }
 
   TWINMOE_SHARED float real(int64_t i) const {
     if (dtype == Dtype::kBfloat16) return widen(as<Bfloat16>()[i]);

@@ -11,15 +11,16 @@ namespace twinmoe::marlin {
 struct Tile {
   int tokens;
   int strips;  // of 16 outputs, per warp
-  int warps;
+  int warps;   // that multiply
   int stages;  // of the copy pipeline, each one square deep
   int blocks_per_sm;
+  bool hopper = false;  // for the wgmma kernel
 
   constexpr int rows() const { return warps * strips * kFragment; }
-  constexpr int threads() const { return warps * kLanes; }
 };
 
-// Each list is in order of `tokens`. Wider codes take fewer strips, to fit shared memory.
+// The portable tiles come in order of `tokens`, then Hopper's. Wider codes take fewer strips or
+// stages, to fit shared memory.
 template <int Bits>
 struct Tiles;
 
@@ -28,16 +29,26 @@ struct Tiles<4> {
   static constexpr Tile kAll[] = {
       {.tokens = 8, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 3},
       {.tokens = 16, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 3},
-      {.tokens = 32, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 2},
-      {.tokens = 64, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 48, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 128, .strips = 2, .warps = 8, .stages = 8, .blocks_per_sm = 1, .hopper = true},
+  };
+};
+
+template <>
+struct Tiles<8> {
+  static constexpr Tile kAll[] = {
+      {.tokens = 16, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 3},
+      {.tokens = 48, .strips = 4, .warps = 4, .stages = 3, .blocks_per_sm = 2},
+      {.tokens = 128, .strips = 2, .warps = 8, .stages = 6, .blocks_per_sm = 1, .hopper = true},
   };
 };
 
 template <>
 struct Tiles<16> {
   static constexpr Tile kAll[] = {
-      {.tokens = 16, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 16, .strips = 1, .warps = 4, .stages = 4, .blocks_per_sm = 3},
       {.tokens = 64, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 128, .strips = 2, .warps = 8, .stages = 4, .blocks_per_sm = 1, .hopper = true},
   };
 };
 
@@ -48,17 +59,34 @@ struct Tiles<32> {
   };
 };
 
+struct TileChoice {
+  int index;
+  Tile tile;
+  bool overflows;  // an expert's rows are likely to fill several blocks
+};
+
 // The narrowest tile that most experts' rows fit in, so that their weights are read once. The
 // routing is on the device, so this goes by the mean and spread of uniform routing.
-template <int Bits>
-int choose_tile(const MoeProblem& problem) {
+inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
+  constexpr int kMostWithoutWgmma = 16;
   const float mean = static_cast<float>(problem.slots()) / problem.routing.experts;
   const float most_rows = std::fmin(problem.tokens, mean + 2 * std::sqrt(mean));
-  int index = 0;
-  while (index + 1 < std::ssize(Tiles<Bits>::kAll) && Tiles<Bits>::kAll[index].tokens < most_rows) {
-    ++index;
-  }
-  return index;
+
+  // wgmma takes one type for both operands, and unquantized weights keep theirs.
+  const bool mixed =
+      problem.up.format == Format::kUnquantized && problem.up.codes.dtype != problem.dtype;
+  const bool wgmma = hopper && !mixed && most_rows > kMostWithoutWgmma;
+
+  TileChoice choice{};
+  with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
+    const auto& tiles = Tiles<Codec::kBits>::kAll;
+    for (int index = 0; index < std::ssize(tiles); ++index) {
+      if (tiles[index].hopper != wgmma) continue;
+      choice = {index, tiles[index], tiles[index].tokens < most_rows};
+      if (!choice.overflows) break;
+    }
+  });
+  return choice;
 }
 
 }  // namespace twinmoe::marlin

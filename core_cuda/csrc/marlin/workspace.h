@@ -8,64 +8,55 @@
 
 namespace twinmoe::marlin {
 
-// One projection of the grouped rows.
-struct Projection {
-  PackedMatrix matrix;
-  const void* input;
-  const int* input_rows;  // which row of `input` each row reads; null for its own
-  void* output;
-  const float* row_weights;  // multiply the outputs; null to apply SwiGLU to their pairs
-};
-
 struct Workspace {
   // Frameworks size the scratch before they know the device, so these bound every GPU.
   static constexpr int kMaxWorkers = 768;
   static constexpr int64_t kMaxPartialBytes = 40 << 20;
+  static constexpr int kMaxGemms = 3;
 
-  int tile_index;
-  Tile tile;
+  TileChoice choice;
   int max_blocks, max_workers;
   Grouping grouping;
-  Projection gate_up, down;
-  int* arrivals;    // [2 projections][max_workers][warps]; the grouping kernel clears them
+  int* arrivals;    // [kMaxGemms][max_workers][warps]
   float* partials;  // [max_workers][2][tile]
+  uint16_t* gate;   // [rows, intermediate], for a gate apart from up
+  uint16_t* activated;
+  uint16_t* wide;  // [rows, hidden]: first act-order's inputs, then the experts' outputs
   int64_t bytes = 0;
 
-  explicit Workspace(const MoeProblem& problem) {
-    with_codec(problem.down.format, problem.down.codes.dtype, [&]<class Codec>(Codec) {
-      tile_index = choose_tile<Codec::kBits>(problem);
-      tile = Tiles<Codec::kBits>::kAll[tile_index];
-    });
-    const int64_t rows = problem.slots();
+  Workspace(const LayerProblem& problem, bool hopper) : choice(choose_tile(problem, hopper)) {
+    const Tile tile = choice.tile;
+    const int64_t rows = problem.slots(), routed_rows = problem.routed ? rows : 0;
     max_blocks = std::min(rows, rows / tile.tokens + problem.routing.experts);
+    const auto steps = [&](const PackedMatrix& matrix) {
+      return int64_t{max_blocks} * ceil_div(matrix.rows, tile.rows()) * matrix.squares();
+    };
     const int64_t worker_floats = 2 * tile.rows() * tile.tokens;
-    const int64_t max_steps = max_blocks * std::max(steps(problem.gate_up), steps(problem.down));
-    max_workers = std::min({int64_t{kMaxWorkers}, kMaxPartialBytes / 4 / worker_floats, max_steps});
+    max_workers = std::min({int64_t{kMaxWorkers}, kMaxPartialBytes / 4 / worker_floats,
+                            std::max(steps(problem.up), steps(problem.down))});
 
     const auto take = [&]<class T>(T*& part, int64_t count) {
-      part = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(problem.scratch) + bytes);
+      const uintptr_t address = reinterpret_cast<uintptr_t>(problem.scratch) + bytes;
+      part = count ? reinterpret_cast<T*>(address) : nullptr;
       bytes += round_up(count * sizeof(T), 256);
     };
-    uint16_t *activated, *routed;
     take(grouping.block_count, 1);
-    take(grouping.blocks, max_blocks);
-    take(grouping.row_tokens, rows);
-    take(grouping.row_weights, rows + tile.tokens);  // read a whole tile at a time
-    take(grouping.slot_rows, rows);
-    take(arrivals, 2 * arrivals_per_projection());
+    take(grouping.blocks, problem.routed ? max_blocks : 0);
+    take(grouping.row_tokens, routed_rows);
+    take(grouping.row_weights, problem.routed ? rows + tile.tokens : 0);  // read a tile at a time
+    take(grouping.slot_rows, routed_rows);
+    take(arrivals, kMaxGemms * arrivals_per_gemm());
     take(partials, max_workers * worker_floats);
+    take(gate, problem.up.stack == 2 ? rows * problem.intermediate() : 0);
     take(activated, rows * problem.intermediate());
-    take(routed, rows * problem.hidden());
-    gate_up = {problem.gate_up, problem.x, grouping.row_tokens, activated, nullptr};
-    down = {problem.down, activated, nullptr, routed, grouping.row_weights};
+    take(wide, problem.routed || problem.up.reordered ? rows * problem.hidden() : 0);
   }
 
-  int arrivals_per_projection() const { return max_workers * tile.warps; }
-
-  // Pipeline steps that one block of rows takes through `matrix`.
-  int64_t steps(const PackedMatrix& matrix) const {
-    return int64_t{ceil_div(matrix.rows, tile.rows())} * matrix.squares();
-  }
+  int arrivals_per_gemm() const { return max_workers * choice.tile.warps; }
 };
+
+inline int64_t scratch_bytes(const LayerProblem& problem) {
+  return std::max(Workspace(problem, false).bytes, Workspace(problem, true).bytes);
+}
 
 }  // namespace twinmoe::marlin

@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads) group_kernel(const GroupArguments ar
 
   for (int first = begin; first < end; first += kThreads) {
     const int slot = first + threadIdx.x, expert = slot < end ? routing.expert(slot) : -1;
-    const float weight = slot < end ? routing.weight(slot) : 0;
+    const float weight = slot < end ? routing.weights.real(slot) : 0;
     const int rank = rank_slot(tallies, expert, min(end - first, kThreads));
     if (slot < end && expert < 0) grouping.slot_rows[slot] = -1;
     if (expert < 0) continue;

@@ -23,4 +23,19 @@ TWINMOE_SHARED int rows_per_block(int rows, int capacity) {
   return round_up(ceil_div(rows, ceil_div(rows, capacity)), 8);
 }
 
+// The blocks as the GEMMs see them. Without routing they need no table.
+struct RowBlocks {
+  const int* count_address;
+  const RowBlock* table;
+  int rows, block_rows;  // where `table` is null
+
+  TWINMOE_SHARED int count() const { return table ? *count_address : ceil_div(rows, block_rows); }
+
+  TWINMOE_SHARED RowBlock operator[](int index) const {
+    if (table) return table[index];
+    const int first = index * block_rows;
+    return {0, first, rows - first < block_rows ? rows - first : block_rows};
+  }
+};
+
 }  // namespace twinmoe

@@ -12,6 +12,10 @@ TWINMOE_SHARED float relative_exp(float logit, float largest) {
 
 TWINMOE_SHARED float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 
+TWINMOE_SHARED float biased_logit(const RouteProblem& problem, float logit, int expert) {
+  return problem.bias.data ? logit + problem.bias.real(expert) : logit;
+}
+
 TWINMOE_SHARED float biased_score(const RouteProblem& problem, float score, int expert) {
   return problem.selection_bias.data ? score + problem.selection_bias.real(expert) : score;
 }
@@ -26,7 +30,7 @@ TWINMOE_SHARED Merit merit(float score) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// A group is rated by the sum of its two best biased scores.
+// A group is rated by the sum of its two best biased scores, or by the best alone.
 TWINMOE_SHARED Merit group_merit(const RouteProblem& problem, const float* scores, int group) {
   const int size = problem.experts / problem.groups;
   float best = -INFINITY, second = -INFINITY;
@@ -35,7 +39,7 @@ TWINMOE_SHARED Merit group_merit(const RouteProblem& problem, const float* score
     second = fmaxf(second, fminf(best, score));
     best = fmaxf(best, score);
   }
-  return merit(size == 1 ? best : best + second);
+  return merit(size == 1 || problem.rate_by_max ? best : best + second);
 }
 
 // `total` sums the token's chosen scores. The epsilon, DeepSeek's, rules out 0 / 0.

@@ -18,7 +18,8 @@ __device__ void compute_scores(const RouteProblem& problem, const float* logits,
   const auto for_each_expert = [&](auto body) {
     for (int expert = threadIdx.x; expert < problem.experts; expert += kLanes) body(expert);
   };
-  for_each_expert([&](int expert) { scores[expert] = logits[expert]; });
+  for_each_expert(
+      [&](int expert) { scores[expert] = biased_logit(problem, logits[expert], expert); });
   if (problem.softmax) {
     float largest = -INFINITY, total = 0;
     for_each_expert([&](int expert) { largest = fmaxf(largest, scores[expert]); });

@@ -10,7 +10,7 @@ from twinmoe._checkpoints.names import find_block, find_projections, refuse_uncl
 from twinmoe._checkpoints.sources import Finite, Matrix, Source
 from twinmoe._checkpoints.tensors import Tensors
 from twinmoe._formats import MAX_EXPERTS, MAX_WIDTH
-from twinmoe._ops import MAX_TOP_K
+from twinmoe._ops.layer import MAX_TOP_K
 from twinmoe._specs import FLOAT_DTYPES
 from twinmoe._weights import Router
 

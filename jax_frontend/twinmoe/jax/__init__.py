@@ -1,8 +1,10 @@
 """twinmoe for JAX. The functions run eagerly and under jit, vmap, scan and shard_map."""
 
+import typing as _typing
+
 import jax
-from twinmoe import _layer, _packing
-from twinmoe._weights import Block, Experts, Router
+from twinmoe import _layer, _packing, _quantizing
+from twinmoe._weights import Block, Experts, Router, Weight
 from twinmoe.jax import _arguments
 from twinmoe.jax._binding import call as _call
 from twinmoe.jax._load import load_block
@@ -11,11 +13,14 @@ __all__ = [
     "Block",
     "Experts",
     "Router",
+    "Weight",
     "dequantize",
+    "linear",
     "load_block",
     "moe",
     "moe_block",
     "quantize_experts",
+    "quantize_weight",
     "route",
 ]
 
@@ -56,17 +61,69 @@ def moe_block(
     return _layer.moe_block(_call, x, block, activations, batch_invariant)
 
 
+def linear(x: jax.Array, weight: Weight[jax.Array], batch_invariant: bool = False) -> jax.Array:
+    """x @ weight.T + bias, for `x` [T, K] in bfloat16 or float16."""
+    return _layer.linear(_call, x, weight, batch_invariant)
+
+
 def quantize_experts(
-    gate: jax.Array, up: jax.Array, down: jax.Array, format: str, group_size: int | None = None
+    gate: jax.Array | None,
+    up: jax.Array,
+    down: jax.Array,
+    format: str,
+    group_size: int | None = None,
+    *,
+    gate_bias: jax.Array | None = None,
+    up_bias: jax.Array | None = None,
+    down_bias: jax.Array | None = None,
+    hidden_act: str = "silu",
+    clamp: float | None = None,
+    weight_inputs: bool = False,
 ) -> Experts[jax.Array]:
-    """Quantizes and packs gate [E, I, H], up [E, I, H] and down [E, H, I].
+    """Quantizes and packs weights, on their device.
 
-    A `group_size` of None gives one scale per row.
+    Args:
+        gate: [E, I, H], bfloat16, float16 or float32; None for "relu2".
+        up: [E, I, H].
+        down: [E, H, I].
+        format: "int4", "int4_asym", "int8", "int8_asym", "fp8", "fp8_tensor", "fp8_block",
+            "nvfp4" or "mxfp4".
+        group_size: the inputs that share a scale. None is the format's own, or else a whole row.
+        gate_bias: [E, I]. `up_bias` goes with it; `down_bias` is [E, H].
+        hidden_act: "silu", "gelu", "gelu_tanh", "swiglu_oai" or "relu2".
+        clamp: limits the gate from above and up on both sides, before the activation.
+        weight_inputs: routing weights multiply an expert's input and not its output.
     """
-    _arguments.check_devices([("gate", gate), ("up", up), ("down", down)])
-    return _packing.quantize_experts(_call, _arguments.spec_of, gate, up, down, format, group_size)
+    return _quantizing.quantize_experts(
+        _call,
+        _arguments.describe_all,
+        gate,
+        up,
+        down,
+        format,
+        group_size,
+        gate_bias=gate_bias,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        hidden_act=hidden_act,
+        clamp=clamp,
+        weight_inputs=weight_inputs,
+    )
 
 
-def dequantize(experts: Experts[jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns gate [E, I, H], up [E, I, H] and down [E, H, I], exactly, in float32."""
+def quantize_weight(
+    weight: jax.Array, format: str, group_size: int | None = None, *, bias: jax.Array | None = None
+) -> Weight[jax.Array]:
+    """Quantizes and packs `weight` [N, K] and `bias` [N] for `linear`; see `quantize_experts`."""
+    return _quantizing.quantize_weight(
+        _call, _arguments.describe_all, weight, format, group_size, bias=bias
+    )
+
+
+@_typing.overload
+def dequantize(experts: Experts[jax.Array]) -> tuple[jax.Array | None, jax.Array, jax.Array]: ...
+@_typing.overload
+def dequantize(experts: Weight[jax.Array]) -> jax.Array: ...
+def dequantize(experts: Experts[jax.Array] | Weight[jax.Array]) -> _typing.Any:
+    """Exact float32 weights: gate and up [E, I, H] and down [E, H, I], or a Weight's [N, K]."""
     return _packing.dequantize(_call, experts)

@@ -83,3 +83,9 @@ def read_options(op: Op, options: Sequence[Option]) -> tuple[Option, ...]:
         _read_option(op.label(name), annotation, value)
         for (name, annotation), value in zip(op.options.items(), options, strict=True)
     )
+
+
+def describe_all(arrays: dict[str, jax.Array]) -> dict[str, Spec]:
+    """See `_quantizing.Describe`."""
+    check_devices(list(arrays.items()))
+    return {name: spec_of(name, array) for name, array in arrays.items()}

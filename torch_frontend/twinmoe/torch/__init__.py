@@ -3,20 +3,25 @@
 Notation: T tokens, E experts, k experts a token, H hidden size, I expert intermediate size.
 """
 
+import typing as _typing
+
 from torch import Tensor as _Tensor
-from twinmoe import _layer, _packing
-from twinmoe._weights import Block, Experts, Router
+from twinmoe import _layer, _packing, _quantizing
+from twinmoe._weights import Block, Experts, Router, Weight
 from twinmoe.torch import _arguments, _binding, _load, _pytrees
 
 __all__ = [
     "Block",
     "Experts",
     "Router",
+    "Weight",
     "dequantize",
+    "linear",
     "load_block",
     "moe",
     "moe_block",
     "quantize_experts",
+    "quantize_weight",
     "route",
 ]
 
@@ -63,27 +68,73 @@ def moe_block(
     return _layer.moe_block(_binding.call, x, block, activations, batch_invariant)
 
 
+def linear(x: _Tensor, weight: Weight[_Tensor], batch_invariant: bool = False) -> _Tensor:
+    """x @ weight.T + bias, for `x` [T, K] in bfloat16 or float16."""
+    return _layer.linear(_binding.call, x, weight, batch_invariant)
+
+
 @_pytrees.with_static_shapes
 def quantize_experts(
-    gate: _Tensor, up: _Tensor, down: _Tensor, format: str, group_size: int | None = None
+    gate: _Tensor | None,
+    up: _Tensor,
+    down: _Tensor,
+    format: str,
+    group_size: int | None = None,
+    *,
+    gate_bias: _Tensor | None = None,
+    up_bias: _Tensor | None = None,
+    down_bias: _Tensor | None = None,
+    hidden_act: str = "silu",
+    clamp: float | None = None,
+    weight_inputs: bool = False,
 ) -> Experts[_Tensor]:
     """Quantizes and packs weights, on their device.
 
     Detach weights that require grad, or autograd keeps them alive as long as the result.
 
     Args:
-        gate: [E, I, H], bfloat16, float16 or float32.
-        up: like `gate`.
+        gate: [E, I, H], bfloat16, float16 or float32; None for "relu2".
+        up: [E, I, H].
         down: [E, H, I].
-        format: "int4".
-        group_size: the inputs that share a scale: 32, 64, 128, or None for a whole row.
+        format: "int4", "int4_asym", "int8", "int8_asym", "fp8", "fp8_tensor", "fp8_block",
+            "nvfp4" or "mxfp4".
+        group_size: the inputs that share a scale. None is the format's own, or else a whole row.
+        gate_bias: [E, I]. `up_bias` goes with it; `down_bias` is [E, H].
+        hidden_act: "silu", "gelu", "gelu_tanh", "swiglu_oai" or "relu2".
+        clamp: limits the gate from above and up on both sides, before the activation.
+        weight_inputs: routing weights multiply an expert's input and not its output.
     """
-    _arguments.check_together([("gate", gate), ("up", up), ("down", down)])
-    return _packing.quantize_experts(
-        _binding.call, _arguments.spec_of, gate, up, down, format, group_size
+    return _quantizing.quantize_experts(
+        _binding.call,
+        _arguments.describe_all,
+        gate,
+        up,
+        down,
+        format,
+        group_size,
+        gate_bias=gate_bias,
+        up_bias=up_bias,
+        down_bias=down_bias,
+        hidden_act=hidden_act,
+        clamp=clamp,
+        weight_inputs=weight_inputs,
     )
 
 
-def dequantize(experts: Experts[_Tensor]) -> tuple[_Tensor, _Tensor, _Tensor]:
-    """The exact weights in float32: gate [E, I, H], up [E, I, H] and down [E, H, I]."""
+@_pytrees.with_static_shapes
+def quantize_weight(
+    weight: _Tensor, format: str, group_size: int | None = None, *, bias: _Tensor | None = None
+) -> Weight[_Tensor]:
+    """Quantizes and packs `weight` [N, K] and `bias` [N] for `linear`; see `quantize_experts`."""
+    return _quantizing.quantize_weight(
+        _binding.call, _arguments.describe_all, weight, format, group_size, bias=bias
+    )
+
+
+@_typing.overload
+def dequantize(experts: Experts[_Tensor]) -> tuple[_Tensor | None, _Tensor, _Tensor]: ...
+@_typing.overload
+def dequantize(experts: Weight[_Tensor]) -> _Tensor: ...
+def dequantize(experts: Experts[_Tensor] | Weight[_Tensor]) -> _typing.Any:
+    """Exact float32 weights: gate and up [E, I, H] and down [E, H, I], or a Weight's [N, K]."""
     return _packing.dequantize(_binding.call, experts)

@@ -72,3 +72,9 @@ def describe(op: Op, operands: Operands) -> tuple[list[Spec | None], torch.devic
             "on PATH"
         )
     return [None if tensor is None else spec_of(name, tensor) for name, tensor in named], device
+
+
+def describe_all(arrays: dict[str, Tensor]) -> dict[str, Spec]:
+    """See `_quantizing.Describe`."""
+    check_together(list(arrays.items()))
+    return {name: spec_of(name, array) for name, array in arrays.items()}

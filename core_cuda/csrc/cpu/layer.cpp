@@ -1,4 +1,4 @@
-// The expert layer on the CPU: the GPU's stages, narrowing at the same points.
+// The layer's stages on the CPU.
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -7,7 +7,7 @@
 namespace twinmoe::cpu {
 namespace {
 
-void group(const MoeProblem& problem, const Grouping& grouping) {
+void group(const LayerProblem& problem, const Grouping& grouping) {
   const Routing& routing = problem.routing;
   std::vector<int> counts(routing.experts), next_row(routing.experts);
   for (int slot = 0; slot < problem.slots(); ++slot) {
@@ -28,12 +28,12 @@ void group(const MoeProblem& problem, const Grouping& grouping) {
     grouping.slot_rows[slot] = row;
     if (row < 0) continue;
     grouping.row_tokens[row] = slot / routing.top_k;
-    grouping.row_weights[row] = routing.weight(slot);
+    grouping.row_weights[row] = routing.weights.real(slot);
   }
 }
 
 template <class T>
-void combine(const MoeProblem& problem, const int* slot_rows, const T* routed) {
+void sum_slots(const LayerProblem& problem, const int* slot_rows, const T* routed) {
   const int64_t hidden = problem.hidden(), top_k = problem.routing.top_k;
   parallel_for(problem.tokens, hidden * top_k, [&](int64_t begin, int64_t end) {
     std::vector<float> sums;
@@ -52,16 +52,48 @@ void combine(const MoeProblem& problem, const int* slot_rows, const T* routed) {
   });
 }
 
+struct Stages {
+  const LayerProblem& problem;
+  const marlin::Workspace& workspace;
+
+  void prepare() const {
+    if (problem.routed) group(problem, workspace.grouping);
+  }
+
+  void reorder(const marlin::Projection& projection) const {
+    const int64_t columns = projection.matrix.columns;
+    const auto* input = static_cast<const uint16_t*>(projection.input);
+    auto* output = static_cast<uint16_t*>(projection.output);
+    for (int index = 0; index < projection.blocks.count(); ++index) {
+      const RowBlock block = projection.blocks[index];
+      for (int row = block.first; row < block.first + block.count; ++row) {
+        const int source = projection.input_rows ? projection.input_rows[row] : row;
+        for (int column = 0; column < columns; ++column) {
+          const int from = projection.matrix.input_of(block.expert, column);
+          output[row * columns + column] = input[source * columns + from];
+        }
+      }
+    }
+  }
+
+  void project(const marlin::Projection& projection) const {
+    cpu::project(projection, problem.dtype);
+  }
+  void run(const ElementwiseProblem& elementwise) const { cpu::run(elementwise); }
+
+  void combine() const {
+    with_half_type(problem.dtype, [&]<class T>(T) {
+      sum_slots(problem, workspace.grouping.slot_rows, reinterpret_cast<const T*>(workspace.wide));
+    });
+  }
+};
+
 }  // namespace
 
-void run(const MoeProblem& problem) {
-  const marlin::Workspace workspace(problem);
-  group(problem, workspace.grouping);
-  project(workspace.gate_up, workspace.grouping, problem.dtype);
-  project(workspace.down, workspace.grouping, problem.dtype);
-  with_half_type(problem.dtype, [&]<class T>(T) {
-    combine(problem, workspace.grouping.slot_rows, static_cast<const T*>(workspace.down.output));
-  });
+void run(const LayerProblem& problem) {
+  const marlin::Workspace workspace(problem, /*hopper=*/false);
+  const Stages stages{problem, workspace};
+  marlin::run_stages(problem, workspace, stages);
 }
 
 }  // namespace twinmoe::cpu

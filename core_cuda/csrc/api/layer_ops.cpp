@@ -1,0 +1,109 @@
+// The ops that run on tokens.
+#include "api/ops.h"
+#include "marlin/workspace.h"
+
+namespace twinmoe::ops {
+namespace {
+
+// Long batches run in passes. That keeps indices within 32 bits and their scratch bounded.
+constexpr int kMaxPassSlots = 1 << 20;
+constexpr int kMaxPassLogits = 1 << 23;
+constexpr int64_t kMaxGateBytes = 8 << 20;
+
+// The array from element `index` on.
+Array from(Array array, int64_t index) {
+  if (array.data)
+    array.data = static_cast<char*>(array.data) + index * Values(array).element_bytes();
+  return array;
+}
+
+Activation read_activation(const Call& call) {
+  using enum Activation::Kind;
+  const auto named = [name = call.text("hidden_act")]() -> Activation {
+    if (name == "silu") return {.kind = kSigmoid};
+    if (name == "swiglu_oai") return {.kind = kSigmoid, .linear = 1.702f, .offset = 1};
+    if (name == "gelu_tanh") return {.kind = kSigmoid, .linear = 1.5957691f, .cubic = 0.07135482f};
+    if (name == "gelu") return {.kind = kGelu};
+    if (name == "relu2") return {.kind = kRelu2};
+    throw std::invalid_argument("unknown hidden_act " + std::string(name));
+  };
+  Activation activation = named();
+  if (const double limit = call.number<double>("clamp")) activation.limit = limit;
+  return activation;
+}
+
+// Fills in the tokens, which `problem` lacks, and runs them in passes.
+void run_layer(const Call& call, Runner& run, LayerProblem problem) {
+  const Array x = call.array("x"), y = call.array("y"), addend = call.optional_array("addend");
+  const Array ids = call.optional_array("ids"), weights = call.optional_array("weights");
+  const int top_k = problem.routing.top_k = ids.shape ? ids.shape[1] : 1;
+  const int64_t tokens = x.shape[0];
+  int64_t pass = kMaxPassSlots / top_k;
+  // A gate apart from up needs a buffer of its own, for which two passes leave room.
+  if (problem.up.stack == 2 && tokens * top_k * problem.intermediate() * 2 > kMaxGateBytes) {
+    pass = std::min(pass, ceil_div(tokens, 2));
+  }
+  problem.routed = ids.shape != nullptr;
+  problem.dtype = x.dtype;
+  problem.batch_invariant = call.number("batch_invariant") != 0;
+  problem.scratch = call.array("scratch").data;
+  for (int64_t first = 0; first < tokens; first += pass) {
+    problem.tokens = std::min(pass, tokens - first);
+    problem.x = from(x, first * x.shape[1]).data;
+    problem.addend = from(addend, first * y.shape[1]).data;
+    problem.y = from(y, first * y.shape[1]).data;
+    problem.routing.ids = from(ids, first * top_k);
+    problem.routing.weights = from(weights, first * top_k);
+    run(problem, marlin::scratch_bytes(problem));
+  }
+}
+
+}  // namespace
+
+void moe(const Call& call, Runner& run) {
+  const int hidden = call.number("hidden_size"), intermediate = call.number("intermediate_size");
+  LayerProblem problem{};
+  problem.routing.experts = call.array("up_codes").shape[0];
+  problem.activation = read_activation(call);
+  problem.up = read_matrix(call, "up_", problem.activation.gated() ? 2 : 1, intermediate, hidden);
+  problem.down = read_matrix(call, "down_", 1, hidden, intermediate);
+
+  problem.weight_inputs = call.number("weight_inputs") != 0;
+  run_layer(call, run, problem);
+}
+
+void linear(const Call& call, Runner& run) {
+  LayerProblem problem{};
+  problem.routing.experts = 1;
+  problem.up = read_matrix(call, "", 1, call.number("out_features"), call.number("in_features"));
+  run_layer(call, run, problem);
+}
+
+void route(const Call& call, Runner& run) {
+  const Array x = call.array("x"), weight = call.array("weight");
+  const int experts = weight.shape[0], hidden = weight.shape[1], top_k = call.number("top_k");
+  const int64_t pass = std::min(kMaxPassLogits / experts, kMaxPassSlots);
+  for (int64_t first = 0; first < x.shape[0]; first += pass) {
+    const RouteProblem problem{
+        .tokens = static_cast<int>(std::min(pass, x.shape[0] - first)),
+        .hidden = hidden,
+        .experts = experts,
+        .x = from(x, first * hidden),
+        .weight = weight,
+        .bias = call.optional_array("bias"),
+        .selection_bias = call.optional_array("selection_bias"),
+        .top_k = top_k,
+        .groups = call.number("num_groups"),
+        .top_groups = call.number("top_groups"),
+        .softmax = call.text("scoring") == "softmax",
+        .rate_by_max = call.text("group_scoring") == "max",
+        .renormalize = call.number("renormalize") != 0,
+        .scaling_factor = static_cast<float>(call.number<double>("scaling_factor")),
+        .ids = static_cast<int32_t*>(from(call.array("ids"), first * top_k).data),
+        .weights = static_cast<float*>(from(call.array("weights"), first * top_k).data),
+        .logits = static_cast<float*>(call.array("scratch").data)};
+    run(problem, int64_t{problem.tokens} * experts * sizeof(float));
+  }
+}
+
+}  // namespace twinmoe::ops

@@ -1,0 +1,163 @@
+// The ops that convert weights.
+#include <bit>
+
+#include "api/ops.h"
+
+namespace twinmoe::ops {
+namespace {
+
+constexpr int kFp8BlockRows = 128;
+
+int64_t count(const Array& array, int rank) {
+  int64_t product = 1;
+  for (int axis = 0; axis < rank; ++axis) product *= array.shape[axis];
+  return product;
+}
+
+RowSource read_rows(const Call& call, int stored_rows, bool stacked) {
+  const Array chosen = call.optional_array("rows");
+  return {.stored_rows = stored_rows,
+          .chosen = chosen.as<int>(),
+          .rows = chosen.shape ? static_cast<int>(chosen.shape[2]) : stored_rows,
+          .parts = call.optional_array("odd").shape ? 2 : 1,
+          .stacked = stacked};
+}
+
+// Finds the magnitudes that the format's scales share between rows, if it has any.
+BlockMagnitudes measure_blocks(const Call& call, Runner& run, WeightGroups groups,
+                               int64_t experts) {
+  const std::string_view format = call.text("format");
+  int block_rows = kFp8BlockRows;
+  if (format == "nvfp4" || format == "fp8_tensor") {
+    groups.size = groups.columns;
+    groups.per_row = 1;
+    block_rows = groups.rows;
+  } else if (format != "fp8_block") {
+    return {};
+  }
+  float* magnitudes = call.array("scratch").as<float>();
+  const int64_t total = experts * groups.rows * groups.per_row;
+  run(ElementwiseProblem{total, GroupMagnitudes{groups, magnitudes}}, total * sizeof(float));
+  const BlockMagnitudes blocks{groups.rows, groups.per_row, block_rows, magnitudes};
+  run(ElementwiseProblem{experts * ceil_div(groups.rows, block_rows) * groups.per_row, blocks});
+  return blocks;
+}
+
+}  // namespace
+
+Format read_format(const Call& call) {
+  const std::string_view name = call.text("format");
+  if (name == "int4") return Format::kInt4;
+  if (name == "int4_asym") return Format::kInt4Asym;
+  if (name == "int8") return Format::kInt8;
+  if (name == "int8_asym") return Format::kInt8Asym;
+  if (name == "fp8" || name == "fp8_tensor" || name == "fp8_block") return Format::kFp8;
+  if (name == "nvfp4") return Format::kNvfp4;
+  if (name == "mxfp4") return Format::kMxfp4;
+  if (name == "unquantized") return Format::kUnquantized;
+  throw std::invalid_argument("unknown format " + std::string(name));
+}
+
+PackedMatrix read_matrix(const Call& call, std::string_view prefix, int parts, int rows,
+                         int columns) {
+  const auto group_size = call.number<unsigned>(std::string(prefix) + "group_size");
+  const Array scales = call.optional_array("scales", prefix);
+  const Array order = call.optional_array("order", prefix);
+  const int stack = order.shape ? order.shape[1] : 1;
+  return {.format = read_format(call),
+          .codes = call.optional_array("codes", prefix),
+          .scales = scales,
+          .bias = call.optional_array("bias", prefix),
+          .zeros = call.optional_array("zeros", prefix).as<uint8_t>(),
+          .global_scales = call.optional_array("global_scales", prefix).as<float>(),
+          .order = order.as<int>(),
+          .rows = rows * parts / stack,
+          .columns = columns,
+          .groups = scales.shape ? static_cast<int>(scales.shape[2]) : 0,
+          .group_shift = group_size ? std::countr_zero(group_size) : 31,
+          .reordered = order.shape != nullptr,
+          .paired = parts > stack,
+          .stack = stack,
+          .part = 0};
+}
+
+void quantize(const Call& call, Runner& run) {
+  const Array weight = call.array("weight"), scales = call.array("scales");
+  if (count(weight, 3) == 0) return;
+  const int columns = weight.shape[2], group_size = call.number("group_size");
+  const WeightGroups groups{.weight = weight,
+                            .rows = static_cast<int>(weight.shape[1]),
+                            .columns = columns,
+                            .size = group_size ? group_size : columns,
+                            .per_row = static_cast<int>(scales.shape[2])};
+  const BlockMagnitudes blocks = measure_blocks(call, run, groups, weight.shape[0]);
+  with_codec(read_format(call), Dtype::kInt32, [&]<class Codec>(Codec) {
+    if constexpr (Codec::kScales != Scales::kNone) {
+      const Quantize<Codec> element{.groups = groups,
+                                    .blocks = blocks,
+                                    .codes = call.array("codes").as<uint32_t>(),
+                                    .scales = scales.data,
+                                    .scale_dtype = scales.dtype,
+                                    .zeros = call.array("zeros").as<uint8_t>(),
+                                    .global_scales = call.array("global_scales").as<float>()};
+      run(ElementwiseProblem{count(scales, 3), element});
+    }
+  });
+}
+
+void pack_codes(const Call& call, Runner& run) {
+  const Array even = call.array("even"), order = call.optional_array("order");
+  const Array packed = call.array("packed");
+  const std::string_view name = call.text("layout");
+  const StoredLayout layout = name == "rows"   ? StoredLayout::kRows
+                              : name == "gptq" ? StoredLayout::kGptq
+                                               : StoredLayout::kAwq;
+  with_codec(read_format(call), even.dtype, [&]<class Codec>(Codec) {
+    using Element = PackCodes<Codec::kBits>;
+    const int fields = 8 * Values(even).element_bytes() / Codec::kBits;
+    const int major = even.shape[1] * (layout == StoredLayout::kGptq ? fields : 1);
+    const int minor = even.shape[2] * (layout == StoredLayout::kGptq ? 1 : fields);
+    const int rows = layout == StoredLayout::kRows ? major : minor;
+    const int columns = layout == StoredLayout::kRows ? minor : major;
+    const Element element{
+        .stored = {even.as<uint32_t>(), call.optional_array("odd").as<uint32_t>()},
+        .layout = layout,
+        .source = read_rows(call, rows, order.shape && order.shape[1] == 2),
+        .stored_columns = columns,
+        .order = order.as<int>(),
+        .columns = order.shape ? static_cast<int>(order.shape[2]) : columns,
+        .padding = Codec::kZero,
+        .packed = packed.as<uint32_t>()};
+    run(ElementwiseProblem{count(packed, 3) * Element::kPerSquare, element});
+  });
+}
+
+void pack_scales(const Call& call, Runner& run) {
+  const Array even = call.array("even"), packed = call.array("packed");
+  const auto move = [&]<class Bits>(Bits) {
+    const PackScales<Bits> element{
+        .stored = {even.as<Bits>(), call.optional_array("odd").as<Bits>()},
+        .source = read_rows(call, even.shape[1], call.number("stacked")),
+        .stored_groups = static_cast<int>(even.shape[2]),
+        .groups = static_cast<int>(packed.shape[2]),
+        .packed = packed.as<Bits>()};
+    run(ElementwiseProblem{count(packed, 4), element});
+  };
+  const int bytes = Values(even).element_bytes();
+  bytes == 4 ? move(uint32_t{}) : bytes == 2 ? move(uint16_t{}) : move(uint8_t{});
+}
+
+void dequantize(const Call& call, Runner& run) {
+  const Array weight = call.array("weight");
+  const int part = call.number("part");
+  PackedMatrix matrix =
+      read_matrix(call, "", call.number("parts"), weight.shape[1], weight.shape[2]);
+  if (!matrix.paired) matrix.part = part;
+  with_codec(matrix.format, matrix.codes.dtype, [&]<class Codec>(Codec) {
+    const Dequantize<Codec> element{matrix, part, call.optional_array("row_order").as<int>(),
+                                    weight.as<float>()};
+    run(ElementwiseProblem{count(weight, 3) / kFragment, element});
+  });
+}
+
+}  // namespace twinmoe::ops

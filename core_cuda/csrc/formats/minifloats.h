@@ -1,0 +1,43 @@
+// The 8-bit and 4-bit float types, as their bits. Encoding rounds to nearest even and saturates.
+#pragma once
+
+#include "formats/scalars.h"
+
+namespace twinmoe {
+
+// A float with `Exponent` and `Mantissa` bits, subnormals, and neither infinity nor NaN.
+template <int Exponent, int Mantissa, uint32_t LargestCode>
+struct Minifloat {
+  static constexpr int kBias = (1 << (Exponent - 1)) - 1;
+  static constexpr uint32_t kSign = 1u << (Exponent + Mantissa);
+  static constexpr float kSubnormalStep = 1.f / (1 << (kBias - 1 + Mantissa));
+
+  static TWINMOE_SHARED float decode(uint32_t code) {
+    const uint32_t bits = code & (kSign - 1);
+    const float normal = bit_cast<float>((bits << (23 - Mantissa)) + ((127 - kBias) << 23));
+    const float magnitude = bits >> Mantissa ? normal : bits * kSubnormalStep;
+    return code & kSign ? -magnitude : magnitude;
+  }
+
+  static TWINMOE_SHARED uint32_t encode(float value) {
+    constexpr int kDropped = 23 - Mantissa;
+    const float magnitude = fminf(fabsf(value), decode(LargestCode));
+    const uint32_t bits = bit_cast<uint32_t>(magnitude) - ((127 - kBias) << 23);
+    const uint32_t code =
+        magnitude < kSubnormalStep * (1 << Mantissa)
+            ? static_cast<uint32_t>(rintf(magnitude / kSubnormalStep))
+            : (bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+    return code | (value < 0 ? kSign : 0);
+  }
+};
+
+// E4M3's NaN code would read as 480. Readers refuse it, and `encode` never makes it.
+using E4M3 = Minifloat<4, 3, 0x7e>;
+using E2M1 = Minifloat<2, 1, 0x7>;
+
+// 2^(code - 127), and infinity for the NaN code.
+TWINMOE_SHARED float decode_e8m0(uint32_t code) {
+  return bit_cast<float>(code ? code << 23 : 1u << 22);
+}
+
+}  // namespace twinmoe

@@ -1,0 +1,67 @@
+// One projection of every expert, as the kernels address it.
+#pragma once
+
+#include "formats/codecs.h"
+
+namespace twinmoe {
+
+struct PackedMatrix {
+  Format format;
+  Values codes;
+  Values scales, bias;         // either may have no data
+  const uint8_t* zeros;        // null without zero points
+  const float* global_scales;  // null, or laid out like scales: group 0 multiplies, group 1 divides
+  const int* order;            // null, or the input that each column takes: [matrix][columns]
+  int rows, columns;
+  int groups;       // per panel
+  int group_shift;  // column >> group_shift is the column's group
+  bool reordered;   // it has an order, which the null pointers of a dry run do not show
+  bool paired;      // even rows are the gate's, odd rows up's
+  int stack, part;  // an expert may stack two matrices, of which this is one
+
+  TWINMOE_SHARED int panels() const { return ceil_div(rows, kSquare); }
+  TWINMOE_SHARED int squares() const { return ceil_div(columns, kSquare); }
+  TWINMOE_SHARED int64_t matrix(int expert) const { return expert * stack + part; }
+
+  template <int Bits>
+  TWINMOE_SHARED const uint32_t* square(int expert, int panel, int index) const {
+    const int64_t before = (matrix(expert) * panels() + panel) * squares() + index;
+    return codes.as<uint32_t>() + before * SquareLayout<Bits>::kWords;
+  }
+
+  TWINMOE_SHARED int64_t bias_index(int expert, int row) const {
+    return matrix(expert) * panels() * kSquare + row;
+  }
+
+  TWINMOE_SHARED int64_t scale_index(int expert, int row, int column) const {
+    const int64_t panel = matrix(expert) * panels() + row / kSquare;
+    return (panel * groups + (column >> group_shift)) * kSquare + row % kSquare;
+  }
+
+  // Clamped, since the order is an array that users can reach.
+  TWINMOE_SHARED int input_of(int expert, int column) const {
+    const unsigned input = reordered ? order[matrix(expert) * columns + column] : column;
+    return input < static_cast<unsigned>(columns) ? input : 0;
+  }
+
+  template <class Codec>
+  TWINMOE_SHARED float scale(int64_t index) const {
+    if constexpr (Codec::kScales == Scales::kFloat) return scales.real(index);
+    if constexpr (Codec::kScales == Scales::kE4M3) return E4M3::decode(scales.as<uint8_t>()[index]);
+    if constexpr (Codec::kScales == Scales::kE8M0) return decode_e8m0(scales.as<uint8_t>()[index]);
+    return 1;
+  }
+
+  template <class Codec>
+  TWINMOE_SHARED float zero(int64_t index) const {
+    return Codec::kZeroPoints ? zeros[index] : Codec::kZero;
+  }
+
+  TWINMOE_SHARED float apply_global_scale(float value, int expert, int row) const {
+    if (!global_scales) return value;
+    const float* pair = global_scales + matrix(expert) * 2 * kSquare + (paired ? row % 2 : 0);
+    return value * pair[0] / pair[kSquare];
+  }
+};
+
+}  // namespace twinmoe

@@ -1,0 +1,153 @@
+"""The ops that run on tokens."""
+
+import math
+
+from twinmoe._declare import declare
+from twinmoe._formats import HIDDEN_ACTS, MAX_EXPERTS, check_packed, check_width, count_experts
+from twinmoe._specs import (
+    ACTIVATION_DTYPES,
+    FLOAT_DTYPES,
+    Spec,
+    check_array,
+    check_choice,
+    check_range,
+)
+from twinmoe._weights import PACKED_ARRAYS
+
+MAX_TOP_K = 1024
+
+
+def check_activation(hidden_act: str, clamp: float | None) -> None:
+    check_choice("hidden_act", hidden_act, HIDDEN_ACTS)
+    if clamp is None:
+        return
+    if not HIDDEN_ACTS[hidden_act]:
+        raise ValueError(f"clamp must be None for {hidden_act}, which has no gate")
+    if not 0 < clamp < math.inf:
+        raise ValueError(f"clamp must be None or a positive number, not {clamp}")
+
+
+@declare(
+    results=("y",),
+    mapped=("x", "ids", "weights", "addend"),
+    labels={f"{part}_{name}": "experts" for part in ("up", "down") for name in PACKED_ARRAYS},
+)
+def moe(
+    x: Spec,
+    ids: Spec | None,
+    weights: Spec | None,
+    addend: Spec | None,
+    up_codes: Spec,
+    up_scales: Spec | None,
+    up_zeros: Spec | None,
+    up_global_scales: Spec | None,
+    up_bias: Spec | None,
+    up_order: Spec | None,
+    down_codes: Spec,
+    down_scales: Spec | None,
+    down_zeros: Spec | None,
+    down_global_scales: Spec | None,
+    down_bias: Spec | None,
+    down_order: Spec | None,
+    format: str,
+    up_group_size: int | None,
+    down_group_size: int | None,
+    hidden_size: int,
+    intermediate_size: int,
+    hidden_act: str,
+    clamp: float | None,
+    weight_inputs: bool,
+    batch_invariant: bool,
+) -> tuple[Spec]:
+    """y = addend + the weighted sum of each token's experts. Without routing, expert 0 alone.
+
+    The `up_` arrays hold the gate too, where there is one.
+    """
+    check_width("experts.hidden_size", hidden_size)
+    check_width("experts.intermediate_size", intermediate_size)
+    check_activation(hidden_act, clamp)
+    experts = count_experts("experts", up_codes)
+    up = (up_codes, up_scales, up_zeros, up_global_scales, up_bias, up_order)
+    up_shape = experts, 1 + HIDDEN_ACTS[hidden_act], intermediate_size, hidden_size
+    check_packed("experts' gate and up", up, format, up_group_size, up_shape)
+    down = (down_codes, down_scales, down_zeros, down_global_scales, down_bias, down_order)
+    down_shape = experts, 1, hidden_size, intermediate_size
+    check_packed("experts' down", down, format, down_group_size, down_shape)
+    check_array("experts' down codes", down_codes, down_codes.shape, (up_codes.dtype,))
+    check_array("x", x, ("T", hidden_size), ACTIVATION_DTYPES)
+    if ids is not None and weights is not None:
+        check_array("ids", ids, (x.shape[0], "k"), ("int32", "int64"))
+        check_range("the width of ids", ids.shape[1], 1, MAX_TOP_K)
+        check_array("weights", weights, ids.shape, FLOAT_DTYPES)
+    elif ids is not None or weights is not None or addend is not None:
+        raise ValueError("ids and weights must be given together, and whenever addend is")
+    if addend is not None:
+        check_array("addend", addend, x.shape, (x.dtype,))
+    return (x,)
+
+
+@declare(results=("y",), mapped=("x",), labels=dict.fromkeys(PACKED_ARRAYS, "weight"))
+def linear(
+    x: Spec,
+    codes: Spec,
+    scales: Spec | None,
+    zeros: Spec | None,
+    global_scales: Spec | None,
+    bias: Spec | None,
+    order: Spec | None,
+    format: str,
+    group_size: int | None,
+    out_features: int,
+    in_features: int,
+    batch_invariant: bool,
+) -> tuple[Spec]:
+    """y = x @ weight.T + bias"""
+    check_width("weight.out_features", out_features)
+    check_width("weight.in_features", in_features)
+    arrays = (codes, scales, zeros, global_scales, bias, order)
+    check_packed("weight's", arrays, format, group_size, (1, 1, out_features, in_features))
+    check_array("x", x, ("T", in_features), ACTIVATION_DTYPES)
+    return (Spec((x.shape[0], out_features), x.dtype),)
+
+
+@declare(
+    results=("ids", "weights"),
+    mapped=("x",),
+    labels={
+        "weight": "router.weight",
+        "bias": "router.bias",
+        "selection_bias": "router.selection_bias",
+    },
+)
+def route(
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    selection_bias: Spec | None,
+    top_k: int,
+    scoring: str,
+    num_groups: int,
+    top_groups: int,
+    group_scoring: str,
+    renormalize: bool,
+    scaling_factor: float,
+) -> tuple[Spec, Spec]:
+    """Each token's experts, best first, and their weights."""
+    check_array("router.weight", weight, ("E", "H"), FLOAT_DTYPES)
+    experts, hidden = weight.shape
+    check_range("the number of experts in router.weight", experts, 1, MAX_EXPERTS)
+    check_width("the width of router.weight", hidden)
+    check_array("x", x, ("T", hidden), ACTIVATION_DTYPES)
+    for name, spec in (("router.bias", bias), ("router.selection_bias", selection_bias)):
+        if spec is not None:
+            check_array(name, spec, (experts,), FLOAT_DTYPES)
+    check_choice("router.scoring", scoring, ("softmax", "sigmoid"))
+    check_choice("router.group_scoring", group_scoring, ("top2", "max"))
+    if num_groups < 1 or experts % num_groups:
+        raise ValueError(f"router.num_groups must divide the {experts} experts, not {num_groups}")
+    check_range("router.top_groups", top_groups, 1, num_groups)
+    check_range("router.top_k", top_k, 1, min(experts // num_groups * top_groups, MAX_TOP_K))
+    if not -math.inf < scaling_factor < math.inf:
+        raise ValueError(f"router.scaling_factor must be finite, not {scaling_factor}")
+    shape = x.shape[0], top_k
+    return Spec(shape, "int32"), Spec(shape, "float32")

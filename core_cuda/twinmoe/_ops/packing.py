@@ -1,0 +1,122 @@
+"""The ops that convert weights. `_packing.Stored` describes their unpacked arrays."""
+
+from twinmoe._declare import declare
+from twinmoe._formats import (
+    FORMATS,
+    QUANTIZED_FORMATS,
+    SQUARE,
+    check_packed,
+    check_width,
+    count_experts,
+    count_groups,
+    count_panels,
+    find_format,
+    is_stacked,
+    packed_codes_shape,
+)
+from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_range
+from twinmoe._weights import PACKED_ARRAYS
+
+
+@declare(results=("codes", "scales", "zeros", "global_scales"), mapped=("weight",))
+def quantize(weight: Spec, format: str, group_size: int | None) -> tuple[Spec, ...]:
+    """[E, N, K] weights to stored form. What the format lacks comes back empty."""
+    check_choice("format", format, QUANTIZED_FORMATS)
+    kind = find_format(format, group_size)
+    check_array("weight", weight, ("E", "N", "K"), FLOAT_DTYPES)
+    experts, rows, columns = weight.shape
+    check_width("the width of weight", columns)
+    groups = count_groups(columns, group_size)
+    if format.startswith("int"):
+        # Codes are rounded against the narrowed scale, so a wider one would only cost bandwidth.
+        scale_dtype = "float16" if weight.dtype == "float16" else "bfloat16"
+    else:
+        scale_dtype = kind.scale_dtypes[-1]
+    return (
+        Spec((experts, rows, columns // kind.per_element), "int32"),
+        Spec((experts, rows, groups), scale_dtype),
+        Spec((experts, rows, groups * kind.has_zeros), "uint8"),
+        Spec((experts, 1, 2 * kind.has_global_scales), "float32"),
+    )
+
+
+def _count_panels(
+    even: Spec, odd: Spec | None, rows: int, chosen: Spec | None, stacked: bool
+) -> int:
+    if odd is not None:
+        check_array("odd", odd, even.shape, (even.dtype,))
+    elif stacked:
+        raise ValueError("odd must be given to be stacked")
+    if chosen is not None:
+        check_array("rows", chosen, (even.shape[0], 1, "N"), ("int32",))
+        rows = chosen.shape[2]
+    return count_panels(rows, 1 if odd is None else 2, stacked)
+
+
+@declare(results=("packed",), mapped=("even", "odd", "rows", "order"))
+def pack_codes(
+    even: Spec, odd: Spec | None, rows: Spec | None, order: Spec | None, format: str, layout: str
+) -> tuple[Spec]:
+    """Stored codes to packed form, as one matrix with `odd` if that is given.
+
+    `rows` [E, 1, N] and `order` [E, 1 or 2, K] say which stored rows and columns to take, in which
+    order. An index out of range gives zeros.
+    """
+    check_choice("format", format, FORMATS)
+    kind = FORMATS[format]
+    check_choice("layout", layout, ("rows", "gptq", "awq") if kind.per_element > 1 else ("rows",))
+    check_array("even", even, ("E", "N", "K"), kind.code_dtypes)
+    experts, major, minor = even.shape
+    height, width = {
+        "rows": (major, minor * kind.per_element),
+        "gptq": (minor, major * kind.per_element),
+        "awq": (minor * kind.per_element, major),
+    }[layout]
+    check_width("the width of even", width)
+    if order is not None:
+        check_array("order", order, (experts, 1 + is_stacked(order), "K"), ("int32",))
+        width = order.shape[2]
+    panels = _count_panels(even, odd, height, rows, is_stacked(order))
+    return (Spec(packed_codes_shape(kind, experts, panels, width), even.dtype),)
+
+
+@declare(results=("packed",), mapped=("even", "odd", "rows"))
+def pack_scales(
+    even: Spec, odd: Spec | None, rows: Spec | None, groups: int, stacked: bool
+) -> tuple[Spec]:
+    """Any [E, N, G] values that go with the rows of `pack_codes`, padded to `groups`."""
+    check_array("even", even, ("E", "N", "G"), (*FLOAT_DTYPES, "uint8"))
+    check_range("the width of even", even.shape[2], 1, groups)
+    panels = _count_panels(even, odd, even.shape[1], rows, stacked)
+    return (Spec((even.shape[0], panels, groups, SQUARE), even.dtype),)
+
+
+@declare(
+    results=("weight",),
+    mapped=(*PACKED_ARRAYS, "row_order"),
+    labels=dict.fromkeys((*PACKED_ARRAYS, "row_order"), "experts"),
+)
+def dequantize(
+    codes: Spec,
+    scales: Spec | None,
+    zeros: Spec | None,
+    global_scales: Spec | None,
+    bias: Spec | None,
+    order: Spec | None,
+    row_order: Spec | None,
+    format: str,
+    group_size: int | None,
+    rows: int,
+    columns: int,
+    part: int,
+    parts: int,
+) -> tuple[Spec]:
+    """One of the matrices packed together, in float32 and back in stored order."""
+    check_range("parts", parts, 1, 2)
+    check_range("part", part, 0, parts - 1)
+    experts = count_experts("experts", codes)
+    arrays = codes, scales, zeros, global_scales, bias, order
+    check_packed("experts'", arrays, format, group_size, (experts, parts, rows, columns))
+    if row_order is not None:
+        check_array("experts' order", row_order, (experts, 1, rows), ("int32",))
+    return (Spec((experts, rows, columns), "float32"),)

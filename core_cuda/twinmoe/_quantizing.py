@@ -1,0 +1,137 @@
+"""Quantizes and packs float weights, over a frontend's `call`."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+from twinmoe import _ops
+from twinmoe._declare import Call
+from twinmoe._formats import (
+    FORMATS,
+    HIDDEN_ACTS,
+    MAX_EXPERTS,
+    QUANTIZED_FORMATS,
+    check_width,
+    find_format,
+)
+from twinmoe._ops.layer import check_activation
+from twinmoe._packing import Stored, pack_experts, pack_weight
+from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_range, check_type
+from twinmoe._weights import Array, Experts, Weight
+
+# Describes arguments by name. It refuses what is not an array, and arrays on different devices.
+Describe = Callable[[dict[str, Array]], dict[str, Spec]]
+
+
+def _given(arrays: dict[str, Array | None]) -> dict[str, Array]:
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def choose_group_size(format: str, group_size: int | None) -> int | None:
+    """None asks for the format's default."""
+    check_choice("format", format, QUANTIZED_FORMATS)
+    if group_size is None:
+        group_size = FORMATS[format].group_sizes[0]
+    find_format(format, group_size)
+    return group_size
+
+
+def quantize(
+    call: Call[Array], weight: Array, bias: Any, format: str, group_size: int | None
+) -> Stored[Array]:
+    """`weight` is [E, N, K], and `bias` [E, N] or None."""
+    kind = FORMATS[format]
+    codes, scales, zeros, global_scales = call(_ops.quantize, (weight,), (format, group_size))
+    return Stored(
+        codes,
+        scales,
+        zeros if kind.has_zeros else None,
+        global_scales if kind.has_global_scales else None,
+        None if bias is None else bias[..., None],
+    )
+
+
+def quantize_experts(
+    call: Call[Array],
+    describe: Describe[Array],
+    gate: Array | None,
+    up: Array,
+    down: Array,
+    format: str,
+    group_size: int | None = None,
+    *,
+    gate_bias: Array | None = None,
+    up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    hidden_act: str = "silu",
+    clamp: float | None = None,
+    weight_inputs: bool = False,
+) -> Experts[Array]:
+    group_size = choose_group_size(format, group_size)
+    check_type("weight_inputs", weight_inputs, bool)
+    if isinstance(clamp, bool) or not isinstance(clamp, Real | None):
+        raise TypeError(f"clamp must be a number or None, not {type(clamp).__name__}")
+    check_activation(hidden_act, clamp)
+    if (gate is not None) != HIDDEN_ACTS[hidden_act]:
+        need = "given" if gate is None else "None"
+        raise ValueError(f"gate must be {need} for hidden_act {hidden_act!r}")
+    if (gate_bias is not None) != (gate is not None and up_bias is not None):
+        raise ValueError("gate_bias must be given if gate and up_bias are, and not otherwise")
+
+    required = {"up": up, "down": down}
+    biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+    specs = describe(_given({"gate": gate}) | required | _given(biases))
+    first = "up" if gate is None else "gate"
+    spec = specs[first]
+    check_array(first, spec, ("E", "I", "H"), FLOAT_DTYPES)
+    experts, intermediate, hidden = spec.shape
+    check_range(f"the number of experts in {first}", experts, 1, MAX_EXPERTS)
+    check_width(f"I, axis 1 of {first},", intermediate)
+    check_width(f"H, axis 2 of {first},", hidden)
+    check_array("up", specs["up"], spec.shape, (spec.dtype,))
+    check_array("down", specs["down"], (experts, hidden, intermediate), FLOAT_DTYPES)
+    if up_bias is not None:
+        like = specs["up_bias"]
+        check_array("up_bias", like, (experts, intermediate), FLOAT_DTYPES)
+        if gate_bias is not None:
+            check_array("gate_bias", specs["gate_bias"], like.shape, (like.dtype,))
+    if down_bias is not None:
+        check_array("down_bias", specs["down_bias"], (experts, hidden), FLOAT_DTYPES)
+
+    return pack_experts(
+        call,
+        None if gate is None else quantize(call, gate, gate_bias, format, group_size),
+        quantize(call, up, up_bias, format, group_size),
+        quantize(call, down, down_bias, format, group_size),
+        format=format,
+        group_size=group_size,
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        hidden_act=hidden_act,
+        clamp=None if clamp is None else float(clamp),
+        weight_inputs=weight_inputs,
+    )
+
+
+def quantize_weight(
+    call: Call[Array],
+    describe: Describe[Array],
+    weight: Any,
+    format: str,
+    group_size: int | None = None,
+    *,
+    bias: Any = None,
+) -> Weight[Array]:
+    group_size = choose_group_size(format, group_size)
+    specs = describe({"weight": weight} | _given({"bias": bias}))
+    spec = specs["weight"]
+    check_array("weight", spec, ("N", "K"), FLOAT_DTYPES)
+    rows, columns = spec.shape
+    check_width("N, axis 0 of weight,", rows)
+    check_width("K, axis 1 of weight,", columns)
+    if bias is not None:
+        check_array("bias", specs["bias"], (rows,), FLOAT_DTYPES)
+    stored = quantize(call, weight[None], None if bias is None else bias[None], format, group_size)
+    return pack_weight(
+        call, stored, format=format, group_size=group_size, out_features=rows, in_features=columns
+    )
