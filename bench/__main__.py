@@ -8,7 +8,7 @@ from pathlib import Path
 
 import bench
 from bench import report, runner
-from bench.cases import CASES, TOKENS, Settings
+from bench.cases import CASES, LINEAR_CASES, LINEAR_TOKENS, TOKENS, Settings
 from bench.contenders import CONTENDERS
 from bench.results import ERROR_LIMIT
 from bench.worker import WorkerError
@@ -27,10 +27,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         epilog="The exit status is 1 if a contender failed. One that cannot run a case is listed.",
     )
     add = parser.add_argument
-    for flag, choices in (("--cases", list(CASES)), ("--only", list(CONTENDERS))):
-        listed = f"any of {', '.join(choices)} (default: all)"
-        add(flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=listed)
-    add("--tokens", nargs="+", type=positive, default=TOKENS, help="default: %(default)s")
+    add("--dense", action="store_true", help="time linear against vLLM's dense Marlin GEMM")
+    linear_names = [name for name, contender in CONTENDERS.items() if contender.linear_builder]
+    lists = {"cases": (list(CASES), list(LINEAR_CASES)), "only": (list(CONTENDERS), linear_names)}
+    for key, (usual, dense) in lists.items():
+        listed = f"any of {', '.join(usual)}; with --dense, {', '.join(dense)} (default: all)"
+        add(f"--{key}", nargs="+", metavar="NAME", help=listed)
+    defaults = f"default: {TOKENS}; with --dense, {LINEAR_TOKENS}"
+    add("--tokens", nargs="+", type=positive, help=defaults)
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16", help="of the activations")
     add("--batch-invariant", action="store_true", help="ask that of twinmoe; the rest are as usual")
     add(
@@ -38,7 +42,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         action="store_true",
         help=f"fail a contender that is over {ERROR_LIMIT:.0%}% from a dense float32 layer",
     )
-    add("--host-time", action="store_true", help="also time the host in an eager 1-token moe call")
+    add("--host-time", action="store_true", help="also time the host in an eager 1-token call")
     add("--json", type=Path, metavar="FILE", help="keep the results so far in this file")
     add(
         "--peers",
@@ -54,6 +58,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="for one contender on one case (default: %(default)s)",
     )
     args = parser.parse_args(argv)
+    for key, (usual, dense) in lists.items():
+        choices = dense if args.dense else usual
+        setattr(args, key, getattr(args, key) or choices)
+        if unknown := [name for name in getattr(args, key) if name not in choices]:
+            parser.error(f"argument --{key}: {unknown[0]} is not one of {', '.join(choices)}")
+    args.tokens = args.tokens or (LINEAR_TOKENS if args.dense else TOKENS)
     if args.peers and not args.peers.is_dir():
         parser.error(f"argument --peers: {args.peers} is not a folder")
     if args.json and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
@@ -79,8 +89,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         folders = str(settings.peers), os.environ.get("PYTHONPATH")  # Humming's builders do not
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     names = [name for name in CONTENDERS if name in args.only]
+    cases = {name: (LINEAR_CASES if args.dense else CASES)[name] for name in args.cases}
     try:
-        results = runner.run(names, {name: CASES[name] for name in args.cases}, settings, args.json)
+        results = runner.run(names, cases, settings, args.json)
     except WorkerError as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1

@@ -1,5 +1,6 @@
 """What is timed, and the least time that it could take."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,11 @@ BYTES_PER_SECOND = 3.1e12
 FLOP_PER_SECOND = 800e12
 
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
+LINEAR_TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+
+# A dense weight's copies fill this between them: ten times an H100's L2.
+ROTATED_BYTES = 500e6
+MOST_COPIES = 64
 
 # Bytes of a code, and of what a group of codes shares. A 128 x 128 block's one scale is negligible.
 FORMAT_BYTES = {
@@ -16,6 +22,15 @@ FORMAT_BYTES = {
     "nvfp4": (0.5, 1.0),
     "fp8_block": (1.0, 0.0),
 }
+
+
+def _bytes_per_weight(format: str, group_size: int) -> float:
+    per_code, per_group = FORMAT_BYTES[format]
+    return per_code + per_group / group_size
+
+
+def _floor_us(moved_bytes: float, products: int) -> float:
+    return 1e6 * max(moved_bytes / BYTES_PER_SECOND, 2 * products / FLOP_PER_SECOND)
 
 
 @dataclass(frozen=True)
@@ -29,13 +44,32 @@ class Case:
 
     def floor_us(self, tokens: int, touched_experts: float) -> float:
         weights = 3 * self.hidden * self.intermediate
-        per_code, per_group = FORMAT_BYTES[self.format]
-        expert_bytes = weights * (per_code + per_group / self.group_size)
-        input_bytes = 2 * tokens * self.hidden
-        moving = (touched_experts * expert_bytes + 2 * input_bytes) / BYTES_PER_SECOND
-        multiplying = 2 * weights * tokens * self.top_k / FLOP_PER_SECOND
-        return 1e6 * max(moving, multiplying)
+        expert_bytes = weights * _bytes_per_weight(self.format, self.group_size)
+        moved = touched_experts * expert_bytes + 2 * 2 * tokens * self.hidden
+        return _floor_us(moved, weights * tokens * self.top_k)
 
+
+@dataclass(frozen=True)
+class LinearCase:
+    inputs: int
+    outputs: int
+    format: str
+    group_size: int
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.inputs * self.outputs * _bytes_per_weight(self.format, self.group_size)
+
+    @property
+    def copies(self) -> int:
+        return min(math.ceil(ROTATED_BYTES / self.weight_bytes), MOST_COPIES)
+
+    def floor_us(self, tokens: int) -> float:
+        moved = self.weight_bytes + 2 * tokens * (self.inputs + self.outputs)
+        return _floor_us(moved, self.inputs * self.outputs * tokens)
+
+
+AnyCase = Case | LinearCase
 
 CASES = {
     "qwen3-30b-int4": Case(128, 8, 2048, 768, "int4", 128),
@@ -46,6 +80,10 @@ CASES = {
     "deepseek-v3-tp8-awq": Case(256, 8, 7168, 256, "int4_asym", 128),
     "mixtral-awq": Case(8, 2, 4096, 14336, "int4_asym", 128),
     "qwen1.5-moe-int4": Case(60, 4, 2048, 1408, "int4", 128),
+}
+LINEAR_CASES = {
+    "4096x4096-int4": LinearCase(4096, 4096, "int4", 128),
+    "7168x18432-int4": LinearCase(7168, 18432, "int4", 128),
 }
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from bench.cases import FORMAT_BYTES, Case
+from bench.cases import FORMAT_BYTES, AnyCase
 
 # They use torch's stable ABI, so they load without the rest of vLLM and its slow import.
 VLLM_LIBRARIES = ("_moe_C_stable_libtorch.abi3.so", "_C_stable_libtorch.abi3.so")
@@ -18,21 +18,30 @@ class Contender:
     Attributes:
         builder: "module:function" in bench.layers, from a case and the settings to a `Layer`.
         needs: the packages that it uses beside torch.
-        formats: the formats worth trying.
+        formats: the formats that it runs.
         compiles: whether first use compiles once for each format, or for each case.
+        linear_builder: like `builder`, for the dense layer.
     """
 
     builder: str
     needs: tuple[str, ...]
     formats: Collection[str] = tuple(FORMAT_BYTES)
     compiles: Literal["format", "case"] | None = None
+    linear_builder: str | None = None
 
 
 CONTENDERS = {
-    "twinmoe": Contender("twinmoe_torch:build", ("twinmoe",)),
+    "twinmoe": Contender(
+        "twinmoe_torch:build", ("twinmoe",), linear_builder="twinmoe_torch:linear"
+    ),
+    "twinmoe-act-order": Contender(
+        "twinmoe_torch:act_order", ("twinmoe",), formats=("int4", "int4_asym")
+    ),
     "twinmoe-jax": Contender("twinmoe_jax:build", ("twinmoe", "jax")),
     # vLLM ships Marlin as PTX, which the driver compiles for Hopper.
-    "marlin": Contender("marlin:build", ("vllm",), compiles="format"),
+    "marlin": Contender(
+        "marlin:build", ("vllm",), compiles="format", linear_builder="marlin:linear"
+    ),
     "humming": Contender("humming:indexed", ("humming", "vllm", "triton"), compiles="case"),
     "humming-grouped": Contender("humming:grouped", ("humming", "vllm"), compiles="case"),
     "triton": Contender("triton_int4:build", ("triton",), formats=("int4",), compiles="case"),
@@ -47,7 +56,7 @@ def find_vllm(peers: Path | None) -> Path | None:
     return next((f for f in folders if all((f / name).is_file() for name in VLLM_LIBRARIES)), None)
 
 
-def obstacle(name: str, case: Case, peers: Path | None) -> str | None:
+def obstacle(name: str, case: AnyCase, peers: Path | None) -> str | None:
     """Why a contender cannot run a case, as far as that is known without trying."""
     contender = CONTENDERS[name]
     for package in contender.needs:

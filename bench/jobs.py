@@ -3,15 +3,16 @@
 import gc
 import traceback
 from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 import torch
 
-from bench import timing
-from bench.cases import Case, Settings
+from bench import linear_workload, timing, workload
+from bench.cases import AnyCase, LinearCase, Settings
 from bench.contenders import CONTENDERS
-from bench.layers import LacksFormat, Layer
+from bench.layers import Layer
 from bench.results import ERROR_LIMIT, Row
-from bench.workload import make_batches, relative_error, touched_experts
 
 
 def device_name(settings: Settings) -> str | None:
@@ -25,54 +26,59 @@ def probe(settings: Settings) -> None:
     torch.rand(1, device=settings.device).item()
 
 
-def floor(case: Case, settings: Settings) -> Row:
-    touched = {t: touched_experts(make_batches(case, t, settings)) for t in settings.tokens}
-    return Row([case.floor_us(tokens, experts) for tokens, experts in touched.items()])
+def _workload(case: AnyCase) -> ModuleType:
+    return linear_workload if isinstance(case, LinearCase) else workload
 
 
-def _build(name: str, case: Case, settings: Settings) -> Layer:
-    module, function = CONTENDERS[name].builder.split(":")
-    layer: Layer = getattr(import_module(f"bench.layers.{module}"), function)(case, settings)
+def floor(case: AnyCase, settings: Settings) -> Row:
+    return Row([_workload(case).floor_us(case, tokens, settings) for tokens in settings.tokens])
+
+
+def _build(name: str, case: AnyCase, settings: Settings) -> Layer[Any, Any]:
+    contender = CONTENDERS[name]
+    builder = contender.linear_builder if isinstance(case, LinearCase) else contender.builder
+    assert builder, f"{name} has no dense layer"
+    module, function = builder.split(":")
+    build = getattr(import_module(f"bench.layers.{module}"), function)
+    layer: Layer[Any, Any] = build(case, settings)
     return layer
 
 
-def warm(name: str, case: Case, settings: Settings) -> None:
+def warm(name: str, case: AnyCase, settings: Settings) -> None:
     """Fills a contender's compile cache on disk."""
     layer = _build(name, case, settings)
     for tokens in settings.tokens:
         torch.cuda.empty_cache()  # many of these processes share the GPU
-        layer.run(make_batches(case, tokens, settings)[0])
+        layer.run(_workload(case).make_batches(case, tokens, settings)[0])
     probe(settings)
 
 
-def _fill(row: Row, name: str, case: Case, settings: Settings) -> None:
-    layer = _build(name, case, settings)
+def _fill(row: Row, name: str, case: AnyCase, settings: Settings) -> None:
+    layer, work = _build(name, case, settings), _workload(case)
     dense = layer.dense() if settings.check else None
     for tokens in settings.tokens:
-        batches = make_batches(case, tokens, settings)
+        batches = work.make_batches(case, tokens, settings)
         probe(settings)  # also waits for the batches, which JAX reads on another stream
         y = layer.run(batches[0])
         if not y.isfinite().all():
             raise ArithmeticError(f"the output for {tokens} tokens is not finite")
-        if dense:
-            row.errors.append(relative_error(y, batches[0], dense))
+        if settings.check:
+            row.errors.append(work.relative_error(y, batches[0], dense))
         time = layer.clock(batches) if layer.clock else timing.graph_us(layer.run, batches)
         row.microseconds.append(time)
     if not all(error <= ERROR_LIMIT for error in row.errors):
         listed = ", ".join(f"{error:.2%}" for error in row.errors)
         row.failure = f"differs from the float32 layer by {listed}"
     if settings.host_time and name == "twinmoe":
-        row.host_microseconds = timing.host_us(layer.run, make_batches(case, 1, settings))
+        row.host_microseconds = timing.host_us(layer.run, work.make_batches(case, 1, settings))
 
 
-def measure(name: str, case: Case, settings: Settings) -> Row:
+def measure(name: str, case: AnyCase, settings: Settings) -> Row:
     row = Row()
     try:
         gc.collect()  # the last contender's weights
         torch.cuda.empty_cache()
         _fill(row, name, case, settings)
-    except LacksFormat as refusal:
-        row.skipped = f"lacks the format {case.format}: {refusal}"
     except Exception as error:
         traceback.print_exc()
         row.failure = traceback.format_exception_only(error)[0].splitlines()[0]

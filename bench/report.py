@@ -59,10 +59,14 @@ def summary(results: Results) -> str:
         if not cells:
             means.append(_line(f"  {name}", []) + "  no cell in common")
             continue
+        label = f"  {name}"
+        if name.startswith(SUBJECT):  # of a variant, the question is what it costs
+            cells = {cell: 1 / ratio for cell, ratio in cells.items()}
+            label = f"  {name.removeprefix(f'{SUBJECT}-')} / {SUBJECT}"
         columns = [[ratio for (_, t), ratio in cells.items() if t == count] for count in tokens]
         figures = [f"{geometric_mean(column):.3f}" for column in (*columns, cells.values())]
-        means.append(_line(f"  {name}", [*figures, len(cells)]))
+        means.append(_line(label, [*figures, len(cells)]))
         ranked = sorted(cells.items(), key=lambda cell: -cell[1])[:WORST_CELLS]
         listed = ", ".join(f"{ratio:.3f} {case} T={count}" for (case, count), ratio in ranked)
-        worst.append(_line(f"  {name}", []) + f"  {listed}")
+        worst.append(_line(label, []) + f"  {listed}")
     return "\n".join([*means, "", *worst])

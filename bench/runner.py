@@ -2,13 +2,13 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
 from bench import report
-from bench.cases import Case, Settings
+from bench.cases import AnyCase, Settings
 from bench.contenders import CONTENDERS, obstacle
 from bench.results import Results, Row
 from bench.worker import Worker, WorkerError
@@ -18,10 +18,10 @@ COMPILE_SECONDS = 600
 
 
 def compile_jobs(
-    names: Sequence[str], cases: dict[str, Case], settings: Settings
-) -> list[tuple[str, Case]]:
+    names: Sequence[str], cases: Mapping[str, AnyCase], settings: Settings
+) -> list[tuple[str, AnyCase]]:
     """Pairs that between them make every contender compile all that it will need."""
-    jobs: dict[tuple[str, object], tuple[str, Case]] = {}
+    jobs: dict[tuple[str, object], tuple[str, AnyCase]] = {}
     for name in names:
         scope = CONTENDERS[name].compiles
         for case in cases.values():
@@ -30,7 +30,7 @@ def compile_jobs(
     return list(jobs.values())
 
 
-def _compile(name: str, case: Case, settings: Settings) -> None:
+def _compile(name: str, case: AnyCase, settings: Settings) -> None:
     with closing(Worker(COMPILE_SECONDS)) as worker:
         try:
             worker.call("warm", name, case, settings)
@@ -38,7 +38,7 @@ def _compile(name: str, case: Case, settings: Settings) -> None:
             print(f"{name} was not compiled ahead for {case}: {error}", flush=True)
 
 
-def _measure(worker: Worker, name: str, case: Case, settings: Settings) -> Row:
+def _measure(worker: Worker, name: str, case: AnyCase, settings: Settings) -> Row:
     if reason := obstacle(name, case, settings.peers):
         return Row(skipped=reason)
     row = _ask(worker, "measure", name, case, settings)
@@ -57,7 +57,7 @@ def _ask(worker: Worker, job: str, *arguments: object) -> Row:
 
 
 def run(
-    names: Sequence[str], cases: dict[str, Case], settings: Settings, json_path: Path | None
+    names: Sequence[str], cases: Mapping[str, AnyCase], settings: Settings, json_path: Path | None
 ) -> Results:
     started = time.monotonic()
     with closing(Worker(settings.timeout)) as worker:

@@ -3,11 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
-from bench.workload import Batch
-
+Batch = TypeVar("Batch")
 Run = Callable[[Batch], torch.Tensor]
 
 WARM_SAMPLES, SAMPLES = 3, 9
@@ -17,7 +17,7 @@ def median_of(sample: Callable[[], float]) -> float:
     return statistics.median([sample() for _ in range(WARM_SAMPLES + SAMPLES)][WARM_SAMPLES:])
 
 
-def graph_us(run: Run, batches: list[Batch]) -> float:
+def graph_us(run: Run[Batch], batches: list[Batch]) -> float:
     """Device time, from replays of one CUDA graph of all the batches. `run` must have run once."""
     graph = torch.cuda.CUDAGraph()
     # Thread-local, or a CUDA call from one of JAX's threads would break the capture.
@@ -37,7 +37,7 @@ def graph_us(run: Run, batches: list[Batch]) -> float:
     return median_of(replay)
 
 
-def host_us(run: Run, batches: list[Batch]) -> float:
+def host_us(run: Run[Batch], batches: list[Batch]) -> float:
     """Host time of an eager call. Each pass ends in a wait, so the launch queue never fills."""
 
     def burst() -> float:

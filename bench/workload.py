@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.cases import Case, Settings
+from bench.cases import AnyCase, Case, Settings
 
 # Expert e is a copy of expert e % DISTINCT, at its own address: gigabytes are then made in
 # milliseconds. The count is odd so that an expert index wrong by a power of two fails the check.
@@ -46,8 +46,10 @@ def make_batches(case: Case, tokens: int, settings: Settings) -> list[Batch]:
     return [batch() for _ in range(count)]
 
 
-def touched_experts(batches: list[Batch]) -> float:
-    return sum(len(set(batch.ids.flatten().tolist())) for batch in batches) / len(batches)
+def floor_us(case: Case, tokens: int, settings: Settings) -> float:
+    batches = make_batches(case, tokens, settings)
+    touched = sum(len(set(batch.ids.flatten().tolist())) for batch in batches) / len(batches)
+    return case.floor_us(tokens, touched)
 
 
 @dataclass(frozen=True)
@@ -105,32 +107,35 @@ def pack_nibbles(codes: Tensor) -> Tensor:
     return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
-def make_weights(case: Case, device: str) -> Weights:
+def make_matrix(case: AnyCase, shape: tuple[int, int, int], generator: torch.Generator) -> Matrix:
     """Uniform codes, since power and so clock speed depend on the data, scaled for unit gain."""
-    generator = torch.Generator(device).manual_seed(0)
+    count, rows, columns = shape
+    groups = columns // case.group_size
 
-    def draw(low: int, high: int, *shape: int) -> Tensor:
-        values = torch.empty(DISTINCT, *shape, dtype=torch.uint8, device=device)
+    def draw(low: int, high: int, *sizes: int) -> Tensor:
+        values = torch.empty(count, *sizes, dtype=torch.uint8, device=generator.device)
         return values.random_(low, high, generator=generator)
 
-    def matrix(rows: int, columns: int) -> Matrix:
-        groups = columns // case.group_size
-        if case.format == "fp8_block":
-            # Without the exponent's top bit a code is below 2, and never NaN.
-            codes, typical = draw(0, 256, rows, columns) & 0xBF, 0.5
-        else:
-            codes, typical = draw(0, 16, rows, columns), 4.0
-        zero_range = {"int4": (8, 9), "int4_asym": (6, 10)}.get(case.format)
-        return Matrix(
-            case.format,
-            codes,
-            scales=draw(8, 16, 1, groups).float() / 8,
-            zeros=draw(*zero_range, 1, groups) if zero_range else None,
-            global_scale=2.0 ** -math.ceil(math.log2(typical * math.sqrt(columns))),
-        )
+    if case.format == "fp8_block":
+        # Without the exponent's top bit a code is below 2, and never NaN.
+        codes, typical = draw(0, 256, rows, columns) & 0xBF, 0.5
+    else:
+        codes, typical = draw(0, 16, rows, columns), 4.0
+    zero_range = {"int4": (8, 9), "int4_asym": (6, 10)}.get(case.format)
+    return Matrix(
+        case.format,
+        codes,
+        scales=draw(8, 16, 1, groups).float() / 8,
+        zeros=draw(*zero_range, 1, groups) if zero_range else None,
+        global_scale=2.0 ** -math.ceil(math.log2(typical * math.sqrt(columns))),
+    )
 
+
+def make_weights(case: Case, device: str) -> Weights:
+    generator = torch.Generator(device).manual_seed(0)
     return Weights(
-        matrix(2 * case.intermediate, case.hidden), matrix(case.hidden, case.intermediate)
+        make_matrix(case, (DISTINCT, 2 * case.intermediate, case.hidden), generator),
+        make_matrix(case, (DISTINCT, case.hidden, case.intermediate), generator),
     )
 
 
@@ -145,6 +150,10 @@ def tile(distinct: Tensor, experts: int) -> Tensor:
     return fill_experts(distinct.new_empty(experts, *distinct.shape[1:]), distinct)
 
 
+def relative_distance(y: Tensor, want: Tensor) -> float:
+    return float(torch.dist(y.float(), want) / want.square().sum().sqrt())
+
+
 def relative_error(y: Tensor, batch: Batch, dense: Dense) -> float:
     """The relative L2 distance from `y` to the float32 layer's output."""
     x = batch.x.float()
@@ -153,4 +162,4 @@ def relative_error(y: Tensor, batch: Batch, dense: Dense) -> float:
         share = (batch.weights * (batch.ids % DISTINCT == index)).sum(1, keepdim=True)
         gate, up = (x @ gate_up.T).chunk(2, dim=1)
         want += share * ((torch.nn.functional.silu(gate) * up) @ down.T)
-    return float(torch.dist(y.float(), want) / want.square().sum().sqrt())
+    return relative_distance(y, want)

@@ -13,14 +13,15 @@ import torch
 
 import oracle
 from bench import __main__ as command
-from bench import contenders, jobs, report, runner, workload
-from bench.cases import CASES, FORMAT_BYTES, Case, Settings
-from bench.layers import Layer, marlin
+from bench import contenders, jobs, linear_workload, report, runner, workload
+from bench.cases import CASES, FORMAT_BYTES, LINEAR_CASES, LINEAR_TOKENS, Case, LinearCase, Settings
+from bench.layers import Layer, marlin, twinmoe_torch
 from bench.results import Results, Row
 from bench.worker import Worker, WorkerError
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = Case(7, 2, 256, 128, "int4", 32)
+SMALL_LINEAR = LinearCase(256, 192, "int4", 128)
 ON_CPU = Settings(tokens=(1, 9), device="cpu", check=True)
 
 # The floors recorded with the peers' H100 times: at 1, 512, 2048 and 8192 tokens. The routing there
@@ -94,7 +95,7 @@ def test_twinmoe_is_checked_and_timed_from_jax(device):
 def test_jax_program_keeps_every_call_and_copies_no_output(device):
     import jax
 
-    from bench.layers import twinmoe_jax, twinmoe_torch
+    from bench.layers import twinmoe_jax
 
     settings = dataclasses.replace(ON_CPU, device=device)
     layer = twinmoe_torch.build(SMALL, settings)
@@ -139,10 +140,53 @@ def test_triton_baseline(device):
     )
 
 
-def test_twinmoe_formats_are_found_by_trying():
-    row = jobs.measure("twinmoe", dataclasses.replace(SMALL, format="int3"), ON_CPU)
-    assert row.skipped.startswith("lacks the format int3: format must be")
-    assert (row.failure, row.microseconds) == (None, [])
+def shrunk(case):
+    if isinstance(case, LinearCase):
+        return dataclasses.replace(case, inputs=256, outputs=192)
+    return dataclasses.replace(case, experts=9, hidden=256, intermediate=256)
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        *(("twinmoe", label) for label in CASES | LINEAR_CASES),
+        *(("twinmoe-act-order", label) for label in CASES if CASES[label].format.startswith("int")),
+    ],
+)
+def test_twinmoe_runs_every_case(monkeypatch, device, name, label):
+    case = shrunk((CASES | LINEAR_CASES)[label])
+    if device == "cpu":
+        monkeypatch.setattr(jobs.timing, "graph_us", lambda run, batches: len(run(batches[-1])))
+    assert contenders.obstacle(name, case, None) is None
+    row = jobs.measure(name, case, dataclasses.replace(ON_CPU, device=device))
+    assert row.failure is None
+    assert len(row.microseconds) == len(row.errors) == 2
+    assert 0 < max(row.errors) < 0.01
+
+
+def test_act_order_experts_take_their_columns_in_different_orders():
+    experts = twinmoe_torch.make_act_order_experts(SMALL, ON_CPU)
+    for packed, width in (experts._gate_up, SMALL.hidden), (experts._down, SMALL.intermediate):
+        assert packed.order.shape == (SMALL.experts, 1, width)
+        assert (packed.order.sort().values == torch.arange(width)).all()
+        assert len(packed.order.unique(dim=0)) == workload.DISTINCT
+
+
+def test_linear_floor_and_copies():
+    case = LINEAR_CASES["4096x4096-int4"]
+    floors = jobs.floor(case, Settings(tokens=(1, 4096))).microseconds
+    assert floors == pytest.approx([(2**23 + 2**18 + 2**14) / 3.1e6, 2**37 / 800e6])
+    for case in LINEAR_CASES.values():
+        assert case.copies * case.weight_bytes >= 500e6
+
+
+def test_each_linear_call_has_its_own_weight(monkeypatch):
+    layer = twinmoe_torch.linear(SMALL_LINEAR, ON_CPU)
+    batches = linear_workload.make_batches(SMALL_LINEAR, 9, ON_CPU)
+    error = linear_workload.relative_error(1.5 * layer.run(batches[0]), batches[0], layer.dense())
+    assert error == pytest.approx(0.5, abs=0.01)
+    monkeypatch.setattr(twinmoe_torch.tm, "linear", lambda x, weight, **_: weight._packed.codes)
+    assert len({layer.run(batch).data_ptr() for batch in batches}) == SMALL_LINEAR.copies
 
 
 @pytest.mark.parametrize(
@@ -247,11 +291,21 @@ def test_summary_compares_common_cells(results):
     assert "marlin 2.000 a T=8, 1.000 b T=8, 0.500 a T=1" in lines
 
 
+def test_summary_gives_the_cost_of_a_variant(results):
+    results.rows["a"]["twinmoe-act-order"] = Row([11, 40])
+    lines = words(report.summary(results))
+    assert "act-order / twinmoe 1.100 1.000 1.049 2" in lines
+    assert "act-order / twinmoe 1.100 a T=1, 1.000 a T=8" in lines
+
+
 @pytest.mark.parametrize(
     "line",
     [
         "--cases llama",
+        "--cases 4096x4096-int4",
+        "--cases mixtral-awq --dense",
         "--only cutlass",
+        "--only humming --dense",
         "--tokens 0",
         "--tokens 1.5",
         "--dtype float32",
@@ -274,6 +328,8 @@ def test_arguments_reach_the_run(monkeypatch, results):
     assert command.main([*line.split(), "--batch-invariant", "--host-time"]) == 1  # one row failed
     settings = Settings((8, 1), "float16", batch_invariant=True, check=True, host_time=True)
     assert calls == [(["twinmoe", "marlin"], {"mixtral-awq": CASES["mixtral-awq"]}, settings, None)]
+    command.main(["--dense"])
+    assert calls[1] == (["twinmoe", "marlin"], LINEAR_CASES, Settings(LINEAR_TOKENS), None)
 
 
 def test_command_says_when_there_is_no_gpu(monkeypatch, capsys):

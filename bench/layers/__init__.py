@@ -2,24 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from bench.timing import Run
-from bench.workload import Batch, Dense
+from torch import Tensor
 
+from bench import linear_workload, workload
+from bench.timing import Batch, Run
 
-class LacksFormat(Exception):
-    """A builder found that its library refuses the case's format."""
+Dense = TypeVar("Dense")
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(Generic[Batch, Dense]):
     """
     Attributes:
         run: computes one batch.
-        dense: makes the weights that the layer holds.
+        dense: makes the weights that the layer holds, in float32.
         clock: times batches, for a layer that torch cannot capture in a graph.
     """
 
-    run: Run
+    run: Run[Batch]
     dense: Callable[[], Dense]
     clock: Callable[[list[Batch]], float] | None = None
+
+
+MoeLayer = Layer[workload.Batch, workload.Dense]
+LinearLayer = Layer[linear_workload.Batch, Tensor]

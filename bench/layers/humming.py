@@ -10,7 +10,7 @@ from humming.tune import get_heuristics_config
 from torch import Tensor
 
 from bench.cases import Case, Settings
-from bench.layers import Layer, vllm_ops
+from bench.layers import Layer, MoeLayer, vllm_ops
 from bench.workload import Batch, Matrix, dtype_of, fill_experts, make_weights, pack_nibbles
 
 SCHEMAS: dict[str, dict[str, object]] = {
@@ -72,7 +72,7 @@ class _Projection:
         return product
 
 
-def indexed(case: Case, settings: Settings) -> Layer:
+def indexed(case: Case, settings: Settings) -> MoeLayer:
     """The GEMMs gather their rows through indices."""
     from bench.layers.triton_int4 import combine  # vLLM also does this step in Triton
 
@@ -93,7 +93,7 @@ def indexed(case: Case, settings: Settings) -> Layer:
     return Layer(run, weights.dense)
 
 
-def grouped(case: Case, settings: Settings) -> Layer:
+def grouped(case: Case, settings: Settings) -> MoeLayer:
     """The rows are first copied into expert order."""
     vllm_ops.load(settings.peers)
     ops, kind = torch.ops._moe_C, GemmType.GROUPED_CONTIGUOUS

@@ -1,10 +1,11 @@
-"""vLLM's Marlin MoE, with the launches and choices that vLLM 0.33 makes."""
+"""vLLM's Marlin, for experts and dense, with the launches and choices that vLLM 0.33 makes."""
 
 import torch
 from torch import Tensor
 
-from bench.cases import Case, Settings
-from bench.layers import Layer, vllm_ops
+from bench import linear_workload
+from bench.cases import Case, LinearCase, Settings
+from bench.layers import Layer, LinearLayer, MoeLayer, vllm_ops
 from bench.workload import Batch, Matrix, dtype_of, make_weights, pack_nibbles, tile
 
 
@@ -50,17 +51,21 @@ def _operands(matrix: Matrix, experts: int, dtype: torch.dtype) -> dict[str, Ten
     return {name: None if t is None else tile(t, experts) for name, t in operands.items()}
 
 
+def _make_locks(device: str) -> Tensor:
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    return torch.zeros(4 * processors, dtype=torch.int32, device=device)
+
+
 def _block_rows(rows_per_expert: float) -> int:
     """The smallest block that an average expert fills to less than 90%."""
     return min((size for size in (8, 16, 32, 48) if rows_per_expert / size < 0.9), default=64)
 
 
-def build(case: Case, settings: Settings) -> Layer:
+def build(case: Case, settings: Settings) -> MoeLayer:
     vllm_ops.load(settings.peers)
     weights = make_weights(case, settings.device)
     gate_up, down = (_operands(matrix, case.experts, dtype_of(settings)) for matrix in weights)
-    processors = torch.cuda.get_device_properties(settings.device).multi_processor_count
-    locks = torch.zeros(4 * processors, dtype=torch.int32, device=settings.device)
+    locks = _make_locks(settings.device)
 
     def run(batch: Batch) -> Tensor:
         rows = batch.ids.numel()
@@ -102,3 +107,34 @@ def build(case: Case, settings: Settings) -> Layer:
         return y
 
     return Layer(run, weights.dense)
+
+
+def linear(case: LinearCase, settings: Settings) -> LinearLayer:
+    vllm_ops.load(settings.peers)
+    matrix = linear_workload.make_matrix(case, settings.device)
+    stacks = _operands(matrix, case.copies, dtype_of(settings))
+    copies = [
+        {name: None if stack is None else stack[copy] for name, stack in stacks.items()}
+        for copy in range(case.copies)
+    ]
+    locks = _make_locks(settings.device)
+
+    def run(batch: linear_workload.Batch) -> Tensor:
+        y: Tensor = torch.ops._C.marlin_gemm(
+            a=batch.x,
+            c_or_none=None,
+            **copies[batch.copy],
+            b_bias_or_none=None,
+            a_scales=None,
+            workspace=locks,
+            b_type_id=TYPE_IDS[case.format],
+            size_m=len(batch.x),
+            size_n=case.outputs,
+            size_k=case.inputs,
+            use_atomic_add=False,
+            use_fp32_reduce=True,
+            is_zp_float=False,
+        )
+        return y
+
+    return Layer(run, lambda: matrix.dense()[0])

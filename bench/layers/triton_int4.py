@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from bench.cases import Case, Settings
-from bench.layers import Layer, triton_kernels
+from bench.layers import Layer, MoeLayer, triton_kernels
 from bench.workload import Batch, Matrix, Weights, dtype_of, make_weights, tile
 
 # The first whose limit is above the mean number of slots for an expert.
@@ -49,7 +49,7 @@ def combine(slots: Tensor, weights: Tensor) -> Tensor:
     return y
 
 
-def build(case: Case, settings: Settings, weights: Weights | None = None) -> Layer:
+def build(case: Case, settings: Settings, weights: Weights | None = None) -> MoeLayer:
     weights = weights or make_weights(case, settings.device)
     gate_up = _pack(weights.gate_up, case, dtype_of(settings), alternate=True)
     down = _pack(weights.down, case, dtype_of(settings), alternate=False)

@@ -26,7 +26,7 @@ from torch.utils.dlpack import from_dlpack
 
 import twinmoe.jax as tm
 from bench.cases import Case, Settings
-from bench.layers import Layer
+from bench.layers import Layer, MoeLayer
 from bench.layers.twinmoe_torch import dense_of, make_experts
 from bench.timing import median_of
 from bench.workload import Batch
@@ -56,7 +56,7 @@ def in_sequence(
     return outputs
 
 
-def build(case: Case, settings: Settings) -> Layer:
+def build(case: Case, settings: Settings) -> MoeLayer:
     torch_experts = make_experts(case, settings)
     experts, invariant = to_jax(torch_experts), settings.batch_invariant
 

@@ -8,37 +8,83 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import twinmoe.torch as tm
-from bench.cases import Case, Settings
-from bench.layers import LacksFormat, Layer
+from bench import linear_workload
+from bench.cases import Case, LinearCase, Settings
+from bench.layers import Layer, LinearLayer, MoeLayer
 from bench.workload import DISTINCT, Batch, Dense, dtype_of, make_weights, tile
+from twinmoe import _packing, _quantizing
+from twinmoe.torch._binding import call
+
+
+def _projections(case: Case, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
+    gate_up, down = (w.to(dtype_of(settings)) for w in make_weights(case, settings.device).dense())
+    gate, up = gate_up.chunk(2, dim=1)
+    return gate, up, down
+
+
+def _tiled(distinct: tm.Experts[Tensor], case: Case) -> tm.Experts[Tensor]:
+    tiled = tree_map_only(Tensor, partial(tile, experts=case.experts), distinct)
+    return cast(tm.Experts[Tensor], tiled)
 
 
 def make_experts(case: Case, settings: Settings) -> tm.Experts[Tensor]:
-    gate_up, down = (w.to(dtype_of(settings)) for w in make_weights(case, settings.device).dense())
-    gate, up = (half.contiguous() for half in gate_up.chunk(2, dim=1))
-    # The float formats fix their own group size, and so may not take one.
-    group_sizes = [case.group_size] if case.format.startswith("int") else [case.group_size, None]
-    refusals = []
-    for group_size in group_sizes:
-        try:
-            distinct = tm.quantize_experts(gate, up, down, case.format, group_size)
-        except ValueError as error:
-            refusals.append(str(error))
-        else:
-            tiled = tree_map_only(Tensor, partial(tile, experts=case.experts), distinct)
-            return cast(tm.Experts[Tensor], tiled)
-    raise LacksFormat(refusals[0])
+    distinct = tm.quantize_experts(*_projections(case, settings), case.format, case.group_size)
+    return _tiled(distinct, case)
+
+
+def make_act_order_experts(case: Case, settings: Settings) -> tm.Experts[Tensor]:
+    """The same codes and scales, but each expert's groups are random sets of columns."""
+    generator = torch.Generator(settings.device).manual_seed(0)
+
+    def random_order(columns: int) -> Tensor:
+        keys = torch.rand(DISTINCT, 1, columns, generator=generator, device=settings.device)
+        return keys.argsort().int()
+
+    gate, up, down = (
+        _quantizing.quantize(call, weight, None, case.format, case.group_size)
+        for weight in _projections(case, settings)
+    )
+    distinct = _packing.pack_experts(
+        call,
+        gate._replace(order=random_order(case.hidden)),  # stands for up's too
+        up,
+        down._replace(order=random_order(case.intermediate)),
+        format=case.format,
+        group_size=case.group_size,
+        hidden_size=case.hidden,
+        intermediate_size=case.intermediate,
+    )
+    return _tiled(distinct, case)
 
 
 def dense_of(experts: tm.Experts[Tensor]) -> Dense:
-    gate, up, down = tm.dequantize(tree_map_only(Tensor, lambda leaf: leaf[:DISTINCT], experts))
+    distinct: tm.Experts[Tensor] = tree_map_only(Tensor, lambda leaf: leaf[:DISTINCT], experts)
+    gate, up, down = tm.dequantize(distinct)
+    assert gate is not None
     return Dense(torch.cat([gate, up], dim=1), down)
 
 
-def build(case: Case, settings: Settings) -> Layer:
-    experts, invariant = make_experts(case, settings), settings.batch_invariant
-
+def _layer(experts: tm.Experts[Tensor], invariant: bool) -> MoeLayer:
     def run(batch: Batch) -> Tensor:
         return tm.moe(batch.x, experts, batch.ids, batch.weights, batch_invariant=invariant)
 
     return Layer(run, partial(dense_of, experts))
+
+
+def build(case: Case, settings: Settings) -> MoeLayer:
+    return _layer(make_experts(case, settings), settings.batch_invariant)
+
+
+def act_order(case: Case, settings: Settings) -> MoeLayer:
+    return _layer(make_act_order_experts(case, settings), settings.batch_invariant)
+
+
+def linear(case: LinearCase, settings: Settings) -> LinearLayer:
+    dense = linear_workload.make_matrix(case, settings.device).dense()[0]
+    weight = tm.quantize_weight(dense.to(dtype_of(settings)), case.format, case.group_size)
+    copies = [tree_map_only(Tensor, Tensor.clone, weight) for _ in range(case.copies)]
+
+    def run(batch: linear_workload.Batch) -> Tensor:
+        return tm.linear(batch.x, copies[batch.copy], batch_invariant=settings.batch_invariant)
+
+    return Layer(run, lambda: tm.dequantize(weight))
