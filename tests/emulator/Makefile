@@ -4,7 +4,7 @@ BUILD := ../../build/emulator
 SOURCES := $(shell cd $(CSRC) && find . -name '*.cu' -o -path './cpu/*.cpp' -o -name '*_ops.cpp') api/twinmoe.cpp
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/fibers.o
 FLAGS := -std=c++20 -O1 -fPIC -fno-strict-aliasing -MMD -MP -Iinclude -I$(CSRC) \
-	-DTWINMOE_CUDA_ARCHITECTURES='"emulated"'
+	-DTWINMOE_CUDA_ARCHITECTURES='"80 90a"'
 
 $(BUILD)/libemulated.so: $(OBJECTS)
 	$(CXX) -shared -pthread -Wl,-Bsymbolic -o $@ $^

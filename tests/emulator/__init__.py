@@ -51,8 +51,8 @@ def library():
     return loaded
 
 
-def set_sm_count(count, shared_per_sm=228 << 10):
-    library().emulator_configure(count, shared_per_sm)
+def set_sm_count(count, shared_per_sm=228 << 10, hopper=False):
+    library().emulator_configure(count, shared_per_sm, 9 if hopper else 8)
 
 
 def guarded(spec):

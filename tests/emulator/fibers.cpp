@@ -17,12 +17,8 @@ namespace {
 constexpr size_t kStackBytes = 64 << 10, kGuardBytes = 4096;
 constexpr char kPoison = -1;  // NaN in every float type
 
-struct Barrier {
-  int waiting = 0, generation = 0;
-};
-
 struct Warp {
-  Barrier barrier;
+  Barrier barrier{32, 0, 0};
   char messages[2][32][kMessageBytes];  // two sets, as a lane can be one exchange ahead
 };
 
@@ -52,12 +48,18 @@ void require(bool condition, const char* fault) {
   abort();
 }
 
-void wait_at(Barrier& barrier, int participants) {
+void yield_until_past(const Barrier& barrier, int generation) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.barrier = &barrier;
-  fiber.generation = barrier.generation;
-  if (++barrier.waiting == participants) barrier = {0, barrier.generation + 1};
+  fiber.generation = generation;
   swapcontext(&fiber.context, &scheduler);
+  fiber.barrier = nullptr;
+}
+
+void arrive_and_wait(Barrier& barrier) {
+  const int generation = barrier.generation;
+  barrier.arrive();
+  yield_until_past(barrier, generation);
 }
 
 void start_fiber(Fiber& fiber) {
@@ -99,7 +101,7 @@ std::vector<int> shuffled(int count) {
 void run_block(size_t shared_bytes) {
   shared.assign(shared_bytes + kGuardBytes, kPoison);
   warps.assign(thread_count / 32, {});
-  block_barrier = {};
+  block_barrier = {static_cast<uint16_t>(thread_count), 0, 0};
   std::for_each_n(fibers.begin(), thread_count, start_fiber);
   for (bool running = true; std::exchange(running, false);) {
     for (const int warp : shuffled(warps.size())) running |= run_warp(warp);
@@ -121,7 +123,11 @@ void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<v
   }
 }
 
-void sync_block() { wait_at(block_barrier, thread_count); }
+void sync_block() { arrive_and_wait(block_barrier); }
+
+void wait_for_next_generation(const Barrier& barrier) {
+  yield_until_past(barrier, barrier.generation);
+}
 
 char* shared_memory() { return shared.data(); }
 
@@ -144,13 +150,14 @@ const char* exchange(const void* value, size_t bytes) {
   Warp& warp = warps[threadIdx.x / 32];
   auto& messages = warp.messages[warp.barrier.generation % 2];
   memcpy(messages[lane()], value, bytes);
-  wait_at(warp.barrier, 32);
+  arrive_and_wait(warp.barrier);
   return messages[0];
 }
 
 }  // namespace emulator
 
-extern "C" void emulator_configure(int sm_count, int shared_per_sm) {
+extern "C" void emulator_configure(int sm_count, int shared_per_sm, int major) {
+  emulator::major = major;
   emulator::sm_count = sm_count;
   emulator::shared_per_sm = shared_per_sm;
 }

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "api/problems.h"
+#include "api/twinmoe.h"
 
 namespace twinmoe::gpu {
 
@@ -37,6 +38,11 @@ class Launcher {
   }
 
   const Device& device() const { return device_; }
+
+  bool has_wgmma() const {
+    return device_.major == 9 &&
+           std::string_view(twinmoe_cuda_architectures()).find("90a") != std::string_view::npos;
+  }
 
   // `Kernel` must call ptx::follow_previous_kernel.
   template <auto Kernel, class... Arguments>

@@ -1,20 +1,23 @@
-// What the parts of the GEMM kernel share: its variant, its arguments and its shared memory.
+// What the parts of a GEMM kernel share: its variant, its arguments and its shared memory.
 #pragma once
 
 #include "marlin/fragments.cuh"
-#include "marlin/workspace.h"
+#include "marlin/stages.h"
 
 namespace twinmoe::marlin {
 
 struct Arguments {
   Projection projection;
-  const int* block_count;
-  const RowBlock* blocks;
   int* arrivals;
   float* partials;
-  int run;          // consecutive tiles that a worker takes at a time
-  int share_step;   // a worker's share of the remaining steps is a multiple of this
-  int input_slots;  // length of the ring of input tiles
+  int run;                // consecutive tiles that a worker takes at a time
+  int share_step;         // a worker's share of the remaining steps is a multiple of this
+  int input_slots;        // length of the ring of input tiles
+  int groups_per_square;  // at least 1
+  int group_bytes;        // of a panel's scales
+  bool resident;          // that ring holds whole rows, a whole number of times
+  bool scale_by_halves;   // scales apply every 32 inputs, even where a group is longer
+  bool early;             // the previous kernel writes neither the weights nor the blocks
 };
 
 template <class Activation, class WeightCodec, int TileIndex>
@@ -26,36 +29,45 @@ struct Context {
   static constexpr Tile kTile = Tiles<Codec::kBits>::kAll[TileIndex];
   static constexpr int kTokens = kTile.tokens, kOctets = kTokens / kOctet;
   static constexpr int kStrips = kTile.strips, kWarps = kTile.warps, kStages = kTile.stages;
-  static constexpr int kRows = kTile.rows(), kThreads = kTile.threads();
+  static constexpr int kRows = kTile.rows(), kPanels = kRows / kSquare;
   static constexpr int kBlocksPerSm = kTile.blocks_per_sm;
+  static constexpr bool kHopper = kTile.hopper;
+  // On Hopper one more warpgroup does the copying. Otherwise all warps share it.
+  static constexpr int kLoaderWarps = kHopper ? 4 : kWarps;
+  static constexpr int kThreads = (kWarps + (kHopper ? kLoaderWarps : 0)) * kLanes;
   static constexpr int kLaneRows = 2 * kStrips;  // consecutive outputs that a lane owns
   static constexpr int kPieces = Codec::kBits / 4;
+  // Other scales go into the weights, where that is exact, or there are none.
+  static constexpr bool kScalesSums =
+      Codec::kScales == Scales::kFloat || Codec::kScales == Scales::kE8M0;
 
   using Chunk = Vector<uint32_t, 4>;
   using Sums = SumFragment[kOctets][kStrips];
 
-  // What one warp needs of the weights for one step.
+  // One square of one panel.
   struct Weights {
-    Chunk codes[kStrips][kPieces][kLanes];
-    Chunk scales[Codec::kScaled ? kLanes : 1];  // up to two groups of the panel, of up to 4 bytes
+    Chunk codes[kStripsPerPanel][kPieces][kLanes];
+    Chunk scales[Codec::kScales == Scales::kNone ? 1 : kLanes];  // up to two groups of floats
+    Chunk zeros[Codec::kZeroPoints ? 8 : 1];
   };
 
   // One square's inputs for every token. Chunks are swizzled, so that the eight rows of a matrix
-  // lie in different banks.
+  // lie in different banks; wgmma knows this as its 128-byte swizzle.
   struct Inputs {
     Chunk chunks[kTokens][8];
 
     __device__ Chunk* at(int token, int chunk) { return &chunks[token][chunk ^ token % 8]; }
   };
 
-  // Shared memory holds the schedule, the ring of weights and the ring of inputs.
-  static constexpr int kScheduleBytes = 128;
+  // Shared memory holds the kernel's own header, the ring of weights and the ring of inputs.
+  static constexpr int kHeaderBytes = 256;
   static constexpr int shared_bytes(int input_slots) {
-    return kScheduleBytes + kStages * kWarps * sizeof(Weights) + input_slots * sizeof(Inputs);
+    const int before = round_up(kHeaderBytes + kStages * kPanels * sizeof(Weights), 1024);
+    return before + input_slots * sizeof(Inputs);
   }
 
   static_assert(kRows % kSquare == 0 && kStripsPerPanel % kStrips == 0);
-  static_assert(shared_bytes(kStages) <= 99 << 10, "must fit sm_89 and sm_120");
+  static_assert(shared_bytes(kStages) <= (kHopper ? 227 : 99) << 10, "99 KiB on sm_89 and sm_120");
 
   const Arguments& arguments;
   char* const shared = ptx::pinned_shared_memory();
@@ -65,19 +77,24 @@ struct Context {
   __device__ const Projection& projection() const { return arguments.projection; }
   __device__ const PackedMatrix& matrix() const { return arguments.projection.matrix; }
 
-  __device__ Weights& weights(int stage) const {
-    return reinterpret_cast<Weights*>(shared + kScheduleBytes)[stage * kWarps + warp];
+  template <class Header>
+  __device__ Header& header() const {
+    static_assert(sizeof(Header) <= kHeaderBytes);
+    return *reinterpret_cast<Header*>(shared);
+  }
+
+  __device__ Weights& weights(int stage, int panel_in_tile) const {
+    return reinterpret_cast<Weights*>(shared + kHeaderBytes)[stage * kPanels + panel_in_tile];
   }
 
   __device__ Inputs& inputs(int slot) const {
     return reinterpret_cast<Inputs*>(shared + shared_bytes(0))[slot];
   }
 
-  // Where this warp works. Its panel may lie past the end of the matrix.
-  __device__ int panel(int row_tile) const {
-    return row_tile * (kRows / kSquare) + warp / (kStripsPerPanel / kStrips);
-  }
-  __device__ int first_strip() const { return warp % (kStripsPerPanel / kStrips) * kStrips; }
+  // Where this warp multiplies. Its panel may lie past the end of the matrix.
+  __device__ int panel_in_tile() const { return unsigned(warp) / (kStripsPerPanel / kStrips); }
+  __device__ int panel(int row_tile) const { return row_tile * kPanels + panel_in_tile(); }
+  __device__ int first_strip() const { return unsigned(warp) * kStrips % kStripsPerPanel; }
   __device__ int row_in_panel() const { return lane / 4 * 8 + 2 * first_strip(); }
 
   // The first of this lane's two tokens in an octet.
@@ -87,9 +104,11 @@ struct Context {
 // Where a step's operands lie in shared memory.
 struct RingPosition {
   int stage = 0, slot = 0;
+  int lap = 0;  // the parity of the turns that `stage` has made
 
   template <class Ctx>
   __device__ void advance(const Ctx& context) {
+    lap ^= stage + 1 == Ctx::kStages;
     stage = stage + 1 == Ctx::kStages ? 0 : stage + 1;
     slot = slot + 1 == context.arguments.input_slots ? 0 : slot + 1;
   }

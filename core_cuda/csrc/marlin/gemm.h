@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/launch.cuh"
-#include "marlin/workspace.h"
+#include "marlin/stages.h"
 
 namespace twinmoe::marlin {
 
@@ -11,6 +11,7 @@ struct Gemm {
   const Projection& projection;
   int* arrivals;
   bool batch_invariant;
+  bool early;  // see Arguments
 };
 
 // Defined in gemm.cuh, and instantiated for each format in variants/.

@@ -1,30 +1,67 @@
-// The expert layer on the GPU: four launches, each starting while the one before it ends.
+// The layer's stages on the GPU. Each launch starts while the one before it ends.
 #include "marlin/gemm.h"
 #include "routing/launches.h"
 
 namespace twinmoe::gpu {
+namespace {
 
-void run(const MoeProblem& problem, Stream stream) {
-  const Launcher launcher(stream);
-  const marlin::Workspace workspace(problem);
-  int* const arrivals = workspace.arrivals;
-  const int arrivals_each = workspace.arrivals_per_projection();
-  const bool invariant = problem.batch_invariant;
+class Stages {
+ public:
+  Stages(const LayerProblem& problem, Stream stream)
+      : problem_(problem),
+        stream_(stream),
+        launcher_(stream),
+        workspace_(problem, launcher_.has_wgmma()) {}
 
-  launch_group(launcher, {.routing = problem.routing,
-                          .slots = problem.slots(),
-                          .block_capacity = workspace.tile.tokens,
-                          .grouping = workspace.grouping,
-                          .counters = arrivals,
-                          .counter_count = 2 * arrivals_each});
-  with_half_type(problem.dtype, [&]<class T>(T) {
-    with_codec(problem.down.format, problem.down.codes.dtype, [&]<class Codec>(Codec) {
-      const auto gemm = marlin::launch_gemm<T, Codec>;
-      gemm(launcher, {workspace, workspace.gate_up, arrivals, invariant});
-      gemm(launcher, {workspace, workspace.down, arrivals + arrivals_each, invariant});
+  const marlin::Workspace& workspace() const { return workspace_; }
+
+  void prepare() const {
+    const Counters counters{workspace_.arrivals,
+                            workspace_.kMaxGemms * workspace_.arrivals_per_gemm()};
+    if (!problem_.routed) return launch_clear(launcher_, counters);
+    launch_group(launcher_, {.routing = problem_.routing,
+                             .slots = problem_.slots(),
+                             .block_capacity = workspace_.choice.block_rows,
+                             .grouping = workspace_.grouping,
+                             .counters = counters});
+  }
+
+  void reorder(const marlin::Projection& projection) const {
+    launch_reorder(launcher_, projection, workspace_.max_blocks, workspace_.choice.block_rows);
+  }
+
+  void project(const marlin::Projection& projection) {
+    // A kernel starts only once the one before it has seen all earlier work finish. So the weights
+    // are always safe to read at once, and so are the blocks, except right after the grouping.
+    const bool follows_grouping = problem_.routed && gemms_ == 0 && !projection.matrix.reordered;
+    int* const arrivals = workspace_.arrivals + gemms_++ * workspace_.arrivals_per_gemm();
+    const marlin::Gemm gemm{workspace_, projection, arrivals, problem_.batch_invariant,
+                            !follows_grouping};
+    with_half_type(problem_.dtype, [&]<class T>(T) {
+      with_codec(projection.matrix.format, projection.matrix.codes.dtype,
+                 [&]<class Codec>(Codec) { marlin::launch_gemm<T, Codec>(launcher_, gemm); });
     });
-  });
-  launch_combine(launcher, problem, workspace.grouping.slot_rows, workspace.down.output);
+  }
+
+  void run(const ElementwiseProblem& elementwise) const { gpu::run(elementwise, stream_); }
+
+  void combine() const {
+    launch_combine(launcher_, problem_, workspace_.grouping.slot_rows, workspace_.wide);
+  }
+
+ private:
+  const LayerProblem& problem_;
+  Stream stream_;
+  Launcher launcher_;
+  marlin::Workspace workspace_;
+  int gemms_ = 0;
+};
+
+}  // namespace
+
+void run(const LayerProblem& problem, Stream stream) {
+  Stages stages(problem, stream);
+  marlin::run_stages(problem, stages.workspace(), stages);
 }
 
 }  // namespace twinmoe::gpu

@@ -6,43 +6,59 @@
 
 namespace twinmoe::marlin {
 
-// Each warp copies the weights that it will use itself.
+// Each warp copies some strips of one panel, and the first of them its scales and zero points.
 template <class Ctx>
 class WeightLoader {
  public:
-  __device__ void open(const Ctx& context, int expert, int panel) {
+  __device__ void open(const Ctx& context, int expert, int row_tile) {
     const PackedMatrix& matrix = context.matrix();
-    codes_ = nullptr;
-    if (panel >= matrix.panels()) return;
-    const uint32_t* square = matrix.square<Ctx::Codec::kBits>(expert, panel, 0);
-    codes_ = square + context.first_strip() * Ctx::Layout::kStripWords + context.lane * 4;
-    if constexpr (Ctx::Codec::kScaled) {
-      const int64_t first = matrix.scale_index(expert, panel * kSquare, 0);
-      scales_ = matrix.scales.as<char>() + first * matrix.scales.float_bytes() + context.lane * 16;
-    }
+    const int panel = row_tile * Ctx::kPanels + panel_in_tile(context);
+    present_ = panel < matrix.panels();
+    codes_ = matrix.square<Codec::kBits>(expert, panel, 0) +
+             first_strip(context) * Ctx::Layout::kStripWords + context.lane * 4;
+    line_ = matrix.scale_index(expert, panel * kSquare, 0) / kSquare;
   }
 
-  __device__ void copy(const Ctx& context, int step, typename Ctx::Weights& weights) const {
-    if (!codes_) return;
+  __device__ void copy(const Ctx& context, int step, int stage) const {
+    if (!present_) return;
+    typename Ctx::Weights& weights = context.weights(stage, panel_in_tile(context));
     const uint32_t* codes = codes_ + step * Ctx::Layout::kWords;
 #pragma unroll
-    for (int i = 0; i < Ctx::kStrips * Ctx::kPieces; ++i) {
-      ptx::copy_async(&weights.codes[i / Ctx::kPieces][i % Ctx::kPieces][context.lane],
+    for (int i = 0; i < kStrips * Ctx::kPieces; ++i) {
+      ptx::copy_async(&weights.codes[first_strip(context)][0][context.lane] + i * kLanes,
                       codes + i * kLanes * 4);
     }
-    if constexpr (Ctx::Codec::kScaled) {
-      const PackedMatrix& matrix = context.matrix();
-      const int group_bytes = kSquare * matrix.scales.float_bytes();
-      if (context.lane * 16 < group_bytes * matrix.groups_per_square()) {
-        const int group = step * kSquare >> matrix.group_shift;
-        ptx::copy_async(&weights.scales[context.lane], scales_ + group * group_bytes);
-      }
-    }
+    if (Codec::kScales == Scales::kNone || first_strip(context) != 0) return;
+
+    const PackedMatrix& matrix = context.matrix();
+    const auto copy_lines = [&](typename Ctx::Chunk* target, const void* source,
+                                unsigned line_bytes) {
+      const unsigned line = line_ + (step * kSquare >> matrix.group_shift),
+                     offset = context.lane * 16;
+      ptx::copy_async_if(offset < line_bytes * context.arguments.groups_per_square,
+                         target + context.lane,
+                         static_cast<const char*>(source) + offset + uint64_t{line} * line_bytes);
+    };
+    copy_lines(weights.scales, matrix.scales.data, context.arguments.group_bytes);
+    if constexpr (Codec::kZeroPoints) copy_lines(weights.zeros, matrix.zeros, kSquare);
   }
 
  private:
-  const uint32_t* codes_;  // null past the end of the matrix
-  const char* scales_;
+  using Codec = typename Ctx::Codec;
+  static constexpr int kStrips = Ctx::kRows / kFragment / Ctx::kLoaderWarps;
+  static_assert(kStripsPerPanel % kStrips == 0);
+
+  static __device__ unsigned strip(const Ctx& context) {
+    return unsigned(context.warp) % Ctx::kLoaderWarps * kStrips;
+  }
+  static __device__ int panel_in_tile(const Ctx& context) {
+    return strip(context) / kStripsPerPanel;
+  }
+  static __device__ int first_strip(const Ctx& context) { return strip(context) % kStripsPerPanel; }
+
+  const uint32_t* codes_ = nullptr;
+  unsigned line_ = 0;  // of 64 scales; 32 bits reach past any GPU's memory
+  bool present_ = false;
 };
 
 // Gathers a block's input rows. Their indices stay in registers for all of the block's tiles.
@@ -59,56 +75,70 @@ class InputLoader {
   }
 
   // Rows past the block's count keep stale values, which reach only sums that are never stored.
-  __device__ void copy(const Ctx& context, int step, typename Ctx::Inputs& inputs) const {
-    const int chunk = threadIdx.x % 8, column = step * kSquare + chunk * 8;
-    const int columns = context.matrix().columns;
-    const bool present = column < columns;
-    const auto* source = static_cast<const uint16_t*>(context.projection().input);
-    source += present ? column : 0;
+  __device__ void copy(const Ctx& context, int step, int slot) const {
+    const unsigned chunk = threadIdx.x % 8, column = step * kSquare + chunk * 8;
+    const unsigned columns = context.matrix().columns;
+    const bool inside = column < columns;
+    const char* source =
+        static_cast<const char*>(context.projection().input) + (inside ? 2 * column : 0);
+    auto* target = context.inputs(slot).at(token(0), chunk);
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      if (rows_[i] < 0) continue;
-      ptx::copy_or_zero_async(inputs.at(token(i), chunk), source + int64_t{rows_[i]} * columns,
-                              present);
+      ptx::copy_or_zero_async_if(rows_[i] >= 0, target + i * kRowsAtOnce * 8,
+                                 source + uint64_t{unsigned(rows_[i])} * (2 * columns), inside);
     }
   }
 
  private:
-  static constexpr int kRowsAtOnce = Ctx::kThreads / 8;
+  static constexpr int kRowsAtOnce = Ctx::kLoaderWarps * kLanes / 8;
   static constexpr int kRowsPerThread = ceil_div(Ctx::kTokens, kRowsAtOnce);
+  static_assert(kRowsPerThread == 1 || kRowsAtOnce % 8 == 0, "a thread's rows swizzle alike");
 
-  static __device__ int token(int i) { return threadIdx.x / 8 + i * kRowsAtOnce; }
+  static __device__ int token(int i) { return threadIdx.x / 8 % kRowsAtOnce + i * kRowsAtOnce; }
 
-  int rows_[kRowsPerThread];
+  int rows_[kRowsPerThread] = {};
 };
 
 template <class Ctx>
 class Loader {
  public:
-  // Starts the next step's copies as one group, which is empty once the work has run out.
-  __device__ __forceinline__ void fetch(const Ctx& context, const Schedule& schedule) {
-    if (step_ == end_ && opened_ < schedule.segments()) open(context, schedule);
-    if (step_ < end_) {
-      weights_.copy(context, step_, context.weights(position_.stage));
-      if (inputs_to_copy_ > 0) inputs_.copy(context, step_, context.inputs(position_.slot));
-      --inputs_to_copy_;
-      ++step_;
-      position_.advance(context);
+  // Starts the weights of the first `steps` steps, while the inputs are still being written.
+  static __device__ __forceinline__ void start_weights(const Ctx& context, const Schedule& schedule,
+                                                       int steps) {
+    Loader ahead;
+#pragma unroll 1
+    for (int stage = 0; stage < steps && ahead.has_next(context, schedule); ++stage) {
+      ahead.weights_.copy(context, ahead.step_++, stage);
     }
-    ptx::commit_copies();
+  }
+
+  __device__ __forceinline__ bool has_next(const Ctx& context, const Schedule& schedule) {
+    if (step_ < end_) return true;
+    if (opened_ == schedule.segments()) return false;
+    open(context, schedule);
+    return true;
+  }
+
+  __device__ RingPosition position() const { return position_; }
+
+  __device__ __forceinline__ void copy_next(const Ctx& context, bool with_weights) {
+    if (with_weights) weights_.copy(context, step_, position_.stage);
+    if (inputs_to_copy_-- > 0) inputs_.copy(context, step_, position_.slot);
+    ++step_;
+    position_.advance(context);
   }
 
  private:
   __device__ __forceinline__ void open(const Ctx& context, const Schedule& schedule) {
     const Segment segment = schedule.segment(opened_++);
-    const RowBlock block = context.arguments.blocks[schedule.block(segment)];
-    weights_.open(context, block.expert, context.panel(schedule.row_tile(segment)));
+    const RowBlock block = context.projection().blocks[schedule.block(segment)];
+    weights_.open(context, block.expert, schedule.row_tile(segment));
 
     // A ring that holds whole rows comes round to the same inputs, so a block's further tiles find
     // them in place. That needs the steps to go on without a gap.
     const int slots = context.arguments.input_slots, depth = context.matrix().squares();
-    if (block.first != first_row_ || segment.begin != 0 || slots % depth != 0) {
-      inputs_to_copy_ = slots % depth == 0 ? slots : depth;
+    if (block.first != first_row_ || segment.begin != 0 || !context.arguments.resident) {
+      inputs_to_copy_ = context.arguments.resident ? slots : depth;
     }
     if (block.first != first_row_) inputs_.open(context, block);
     first_row_ = block.first;

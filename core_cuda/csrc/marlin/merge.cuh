@@ -37,20 +37,25 @@ __device__ __forceinline__ bool merge_partial_sums(const Ctx& context, const Sch
   __syncwarp();
   if (__shfl_sync(kWholeWarp, earlier, 0) != last - first) return false;
 
-  // Several workers' parts load at once. Narrow tiles are split the most, and have the registers.
-  constexpr int kAtOnce = Ctx::kOctets == 1 ? 4 : 2;
+  // About 16 loads are in flight at a time: of more workers' parts where the tile is narrow.
+  constexpr int kBatch = kFragments < 8 ? kFragments : 8, kWorkers = 16 / kBatch;
+  static_assert(kFragments % kBatch == 0);
 #pragma unroll
-  for (int octet = 0; octet < Ctx::kOctets; ++octet) {
-    if (context.token(octet) >= count) break;
-    for (SumFragment& fragment : sums[octet]) fragment = {};
+  for (int start = 0; start < kFragments; start += kBatch) {
+    if (context.token(start / Ctx::kStrips) >= count) break;
+    const auto total = [&](int i) -> SumFragment& {
+      return sums[i / Ctx::kStrips][i % Ctx::kStrips];
+    };
+#pragma unroll
+    for (int i = start; i < start + kBatch; ++i) total(i) = {};
 #pragma unroll 1
-    for (int worker = first; worker <= last; worker += kAtOnce) {
+    for (int worker = first; worker <= last; worker += kWorkers) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce * Ctx::kStrips; ++i) {
-        const int next = worker + i / Ctx::kStrips, strip = i % Ctx::kStrips;
-        const auto part = part_of(min(next, last))[octet * Ctx::kStrips + strip][context.lane];
+      for (int n = 0; n < kWorkers * kBatch; ++n) {
+        const int next = worker + n / kBatch, i = start + n % kBatch;
+        const auto part = part_of(min(next, last))[i][context.lane];
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums[octet][strip].values[j] += next <= last ? part[j] : 0;
+        for (int j = 0; j < 4; ++j) total(i).values[j] += next <= last ? part[j] : 0;
       }
     }
   }

@@ -21,7 +21,7 @@ class Schedule {
       : depth_(arguments.projection.matrix.squares()),
         row_tiles_(ceil_div(arguments.projection.matrix.rows, tile_rows)),
         run_(arguments.run) {
-    const int workers = gridDim.x, tiles = *arguments.block_count * row_tiles_;
+    const int workers = gridDim.x, tiles = arguments.projection.blocks.count() * row_tiles_;
     dealt_ = tiles / workers / run_ * run_;
     const int steps = (tiles - dealt_ * workers) * depth_;
     share_ = round_up(max(ceil_div(steps, workers), kMinShare), arguments.share_step);

@@ -28,7 +28,7 @@ void run_stages(const LayerProblem& problem, const Workspace& workspace, Backend
   const Grouping& grouping = workspace.grouping;
   const int rows = problem.slots();
   const RowBlocks blocks{grouping.block_count, grouping.blocks, rows,
-                         rows_per_block(rows, workspace.choice.tile.tokens)};
+                         rows_per_block(rows, workspace.choice.block_rows)};
   const auto project_x = [&](int part, void* output, Activation activation) {
     Projection up{.matrix = problem.up,
                   .blocks = blocks,

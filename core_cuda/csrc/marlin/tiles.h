@@ -62,7 +62,7 @@ struct Tiles<32> {
 struct TileChoice {
   int index;
   Tile tile;
-  bool overflows;  // an expert's rows are likely to fill several blocks
+  int block_rows;  // the most rows that a block is given
 };
 
 // The narrowest tile that most experts' rows fit in, so that their weights are read once. The
@@ -82,10 +82,18 @@ inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
     const auto& tiles = Tiles<Codec::kBits>::kAll;
     for (int index = 0; index < std::ssize(tiles); ++index) {
       if (tiles[index].hopper != wgmma) continue;
-      choice = {index, tiles[index], tiles[index].tokens < most_rows};
-      if (!choice.overflows) break;
+      choice = {index, tiles[index], tiles[index].tokens};
+      if (tiles[index].tokens >= most_rows) break;
     }
   });
+
+  // Merging wide tiles is dear, so a small dense layer gets its parallelism from narrower blocks.
+  constexpr int kEnoughTiles = 64, kFewestRows = 32;
+  const int row_tiles = ceil_div(problem.up.rows, choice.tile.rows());
+  while (wgmma && !problem.routed && choice.block_rows > kFewestRows &&
+         ceil_div(problem.tokens, choice.block_rows) * row_tiles < kEnoughTiles) {
+    choice.block_rows /= 2;
+  }
   return choice;
 }
 

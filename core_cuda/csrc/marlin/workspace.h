@@ -27,7 +27,7 @@ struct Workspace {
   Workspace(const LayerProblem& problem, bool hopper) : choice(choose_tile(problem, hopper)) {
     const Tile tile = choice.tile;
     const int64_t rows = problem.slots(), routed_rows = problem.routed ? rows : 0;
-    max_blocks = std::min(rows, rows / tile.tokens + problem.routing.experts);
+    max_blocks = std::min(rows, rows / choice.block_rows + problem.routing.experts);
     const auto steps = [&](const PackedMatrix& matrix) {
       return int64_t{max_blocks} * ceil_div(matrix.rows, tile.rows()) * matrix.squares();
     };

@@ -44,10 +44,21 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
-// (word & mask) | bits in one instruction; the compiler takes two when both are constants.
-__device__ __forceinline__ uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+// (word & mask) ^ bits in one instruction; the compiler takes two when both are constants.
+__device__ __forceinline__ uint32_t and_xor(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
+}
+
+// One half of a pair in both halves. Written this way it is free as an operand of paired
+// arithmetic.
+__device__ __forceinline__ uint32_t repeat_half(uint32_t pair, int high) {
+  if (high) {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));
+  } else {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(pair));
+  }
+  return pair;
 }
 
 }  // namespace twinmoe::ptx

@@ -6,7 +6,7 @@
 namespace twinmoe::ptx {
 
 __device__ __forceinline__ char* shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return dynamic_shared;
 }
 
@@ -28,11 +28,23 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
-// As `copy_async` if `present`; otherwise writes zeros and reads nothing.
-__device__ __forceinline__ void copy_or_zero_async(void* shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(present ? 16 : 0)
-               : "memory");
+// The copies below are predicated, as the compiler would branch around them.
+__device__ __forceinline__ void copy_async_if(bool wanted, void* shared, const void* global) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(int{wanted})
+      : "memory");
+}
+
+// Unless `present`, writes zeros and reads nothing.
+__device__ __forceinline__ void copy_or_zero_async_if(bool wanted, void* shared, const void* global,
+                                                      bool present) {
+  asm volatile(
+      "{.reg .pred p, zero; setp.ne.u32 p, %2, 0; setp.eq.u32 zero, %3, 0;\n"
+      "@p cp.async.cg.shared.global [%0], [%1], 16, zero;}" ::"r"(shared_address(shared)),
+      "l"(global), "r"(int{wanted}), "r"(int{present})
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() {

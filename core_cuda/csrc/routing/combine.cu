@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_combine(const Launcher& launcher, const MoeProblem& problem, const int* slot_rows,
+void launch_combine(const Launcher& launcher, const LayerProblem& problem, const int* slot_rows,
                     const void* routed) {
   const dim3 grid(problem.tokens, ceil_div(problem.hidden(), kThreads * kWidth));
   with_half_type(problem.dtype, [&]<class T>(T) {

@@ -77,6 +77,17 @@ __device__ int rank_slot(Tally* tallies, int expert, int slots) {
   return rank + __shfl_sync(kWholeWarp, placed, __ffs(peers) - 1);
 }
 
+__device__ void clear(Counters counters) {
+  for (int i = blockIdx.x * kThreads + threadIdx.x; i < counters.count; i += gridDim.x * kThreads) {
+    counters.values[i] = 0;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) clear_kernel(Counters counters) {
+  ptx::follow_previous_kernel();
+  clear(counters);
+}
+
 __global__ void __launch_bounds__(kThreads) group_kernel(const GroupArguments arguments, int span) {
   const Routing& routing = arguments.routing;
   const Grouping& grouping = arguments.grouping;
@@ -86,10 +97,7 @@ __global__ void __launch_bounds__(kThreads) group_kernel(const GroupArguments ar
   __syncthreads();
   ptx::follow_previous_kernel();
 
-  for (int i = blockIdx.x * kThreads + threadIdx.x; i < arguments.counter_count;
-       i += gridDim.x * kThreads) {
-    arguments.counters[i] = 0;
-  }
+  clear(arguments.counters);
 
   const int begin = blockIdx.x * span, end = min(begin + span, arguments.slots);
   constexpr int kAtOnce = 8;  // loads in flight
@@ -132,6 +140,10 @@ __global__ void __launch_bounds__(kThreads) group_kernel(const GroupArguments ar
 }
 
 }  // namespace
+
+void launch_clear(const Launcher& launcher, Counters counters) {
+  launcher.launch<clear_kernel>(1, kThreads, 0, counters);
+}
 
 void launch_group(const Launcher& launcher, const GroupArguments& arguments) {
   const int span = std::max(ceil_div(arguments.slots, launcher.device().sms), kMinSpan);

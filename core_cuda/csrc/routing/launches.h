@@ -2,22 +2,33 @@
 #pragma once
 
 #include "api/launch.cuh"
-#include "routing/grouping.h"
+#include "marlin/stages.h"
 
 namespace twinmoe::gpu {
+
+// Of later kernels. A layer's first kernel clears them, since scratch arrives dirty.
+struct Counters {
+  int* values;
+  int count;
+};
 
 struct GroupArguments {
   Routing routing;
   int slots, block_capacity;
   Grouping grouping;
-  int* counters;  // of later kernels, cleared here since scratch arrives dirty
-  int counter_count;
+  Counters counters;
 };
 
 void launch_group(const Launcher& launcher, const GroupArguments& arguments);
 
+// Takes the grouping's place where there is no routing.
+void launch_clear(const Launcher& launcher, Counters counters);
+
+void launch_reorder(const Launcher& launcher, const marlin::Projection& projection, int max_blocks,
+                    int block_rows);
+
 // `routed` holds each row's output, already weighted.
-void launch_combine(const Launcher& launcher, const MoeProblem& problem, const int* slot_rows,
+void launch_combine(const Launcher& launcher, const LayerProblem& problem, const int* slot_rows,
                     const void* routed);
 
 void launch_logits(const Launcher& launcher, const RouteProblem& problem);

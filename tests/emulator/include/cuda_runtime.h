@@ -25,10 +25,23 @@ inline dim3 threadIdx, blockIdx, gridDim;
 namespace emulator {
 
 inline int sm_count = 3;
+inline int major = 8;
 inline int shared_per_sm = 228 << 10;
 
 void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel);
 void sync_block();
+
+struct Barrier {
+  uint16_t participants, arrived, generation;
+
+  void arrive() {
+    if (++arrived == participants) arrived = 0, ++generation;
+  }
+};
+
+// Runs other threads until the barrier's present generation ends.
+void wait_for_next_generation(const Barrier& barrier);
+
 char* shared_memory();
 
 // Copies land as late as a wait allows. Until then their targets hold poison.
@@ -66,6 +79,13 @@ using std::min;
 
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp() { emulator::gather(0); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i) picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return picked;
+}
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
@@ -109,7 +129,7 @@ enum {
 using cudaStream_t = void*;
 
 struct cudaFuncAttributes {
-  int ptxVersion = 80;
+  int ptxVersion = 10 * emulator::major;
 };
 
 struct cudaLaunchAttribute {
@@ -136,7 +156,7 @@ cudaError_t cudaFuncSetAttribute(auto, int, int) { return cudaSuccess; }
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   using namespace emulator;
-  *value = std::array{sm_count, 8, shared_per_sm, shared_per_sm - 1024}[attribute];
+  *value = std::array{sm_count, major, shared_per_sm, shared_per_sm - 1024}[attribute];
   return cudaSuccess;
 }
 

@@ -17,6 +17,11 @@ constexpr auto fma_bf16x2 = fma_pairs<Bfloat16>;
 
 inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
-inline uint32_t and_or(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
+inline uint32_t and_xor(uint32_t word, uint32_t mask, uint32_t bits) {
+  return (word & mask) ^ bits;
+}
+inline uint32_t repeat_half(uint32_t pair, int high) {
+  return (pair >> 16 * high & 0xffff) * 0x10001;
+}
 
 }  // namespace twinmoe::ptx

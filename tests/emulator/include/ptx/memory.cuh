@@ -11,9 +11,13 @@ constexpr auto pinned_shared_memory = shared_memory;
 
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
 
-inline void copy_or_zero_async(void* shared, const void* global, bool present) {
+inline void copy_async_if(bool wanted, void* shared, const void* global) {
+  if (wanted) copy_async(shared, global);
+}
+
+inline void copy_or_zero_async_if(bool wanted, void* shared, const void* global, bool present) {
   alignas(16) static const char zeros[16] = {};
-  emulator::start_copy(shared, present ? global : zeros);
+  copy_async_if(wanted, shared, present ? global : zeros);
 }
 
 template <int Pending>

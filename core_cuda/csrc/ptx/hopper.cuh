@@ -1,0 +1,139 @@
+// What only sm_90a has: wgmma and register reallocation, and the barriers that go with them.
+#pragma once
+
+#include "ptx/memory.cuh"
+
+namespace twinmoe::ptx {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWgmma = true;
+#else
+constexpr bool kHasWgmma = false;
+#endif
+
+// In shared memory. A phase ends when its count of arrivals is reached.
+using Barrier = uint64_t;
+
+__device__ __forceinline__ void initialize(Barrier& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
+               : "memory");
+}
+
+// One arrival, after what any lane did before.
+__device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
+                   shared_address(&barrier))
+               : "memory");
+}
+
+// One arrival, once this thread's copies so far have landed.
+__device__ __forceinline__ void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
+}
+
+// Waits for the phase of this parity to end. Only warps of the same block can hold it up, and each
+// try sleeps in hardware, so running out of tries means a bug. Trap, and do not hang the GPU.
+__device__ __forceinline__ void wait(Barrier& barrier, int parity) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
+      "again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;\n"
+      "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x4000000; @p bra again; trap;\n"
+      "done: }" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+template <int Registers>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// wgmma reads shared memory through another proxy than cp.async writes it.
+__device__ __forceinline__ void show_copies_to_wgmma() {
+#ifndef NOFENCE
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Rows of 128 bytes under the 128-byte swizzle, aligned to 1024. Adding kDescriptorStep moves on
+// by 16 inputs.
+__device__ __forceinline__ uint64_t describe_swizzled(const void* rows) {
+  constexpr uint64_t kSwizzle = 1ull << 62, kEightRowsApart = uint64_t{1024 / 16} << 32;
+  return kSwizzle | kEightRowsApart | (shared_address(rows) & 0x3ffff) / 16;
+}
+
+constexpr int kDescriptorStep = 2;
+
+__device__ __forceinline__ void begin_wgmma() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void commit_wgmma() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void wait_for_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Keeps the compiler from moving work on these registers across a wgmma fence or wait.
+__device__ __forceinline__ void pin(uint32_t (&r)[4]) {
+  asm volatile("" : "+r"(r[0]), "+r"(r[1]), "+r"(r[2]), "+r"(r[3]));
+}
+
+__device__ __forceinline__ void pin(float (&r)[4]) {
+  asm volatile("" : "+f"(r[0]), "+f"(r[1]), "+f"(r[2]), "+f"(r[3]));
+}
+
+// Inline PTX cannot loop over its operands, so these spell them out for each width.
+// clang-format off
+#define TWINMOE_EIGHT(i) \
+  "+f"(d(i)), "+f"(d(i + 1)), "+f"(d(i + 2)), "+f"(d(i + 3)), \
+  "+f"(d(i + 4)), "+f"(d(i + 5)), "+f"(d(i + 6)), "+f"(d(i + 7))
+#define TWINMOE_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TWINMOE_NAMES_32 TWINMOE_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define TWINMOE_NAMES_48 TWINMOE_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define TWINMOE_NAMES_64 TWINMOE_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define TWINMOE_NAMES_80 TWINMOE_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TWINMOE_NAMES_96 TWINMOE_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define TWINMOE_NAMES_112 TWINMOE_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define TWINMOE_NAMES_128 TWINMOE_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define TWINMOE_SUMS_16 TWINMOE_EIGHT(0)
+#define TWINMOE_SUMS_32 TWINMOE_SUMS_16, TWINMOE_EIGHT(8)
+#define TWINMOE_SUMS_48 TWINMOE_SUMS_32, TWINMOE_EIGHT(16)
+#define TWINMOE_SUMS_64 TWINMOE_SUMS_48, TWINMOE_EIGHT(24)
+#define TWINMOE_SUMS_80 TWINMOE_SUMS_64, TWINMOE_EIGHT(32)
+#define TWINMOE_SUMS_96 TWINMOE_SUMS_80, TWINMOE_EIGHT(40)
+#define TWINMOE_SUMS_112 TWINMOE_SUMS_96, TWINMOE_EIGHT(48)
+#define TWINMOE_SUMS_128 TWINMOE_SUMS_112, TWINMOE_EIGHT(56)
+#define TWINMOE_WGMMA(n, type, add, operands)                                         \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, " add ", 0;\n"                          \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type        \
+               " {" TWINMOE_NAMES_##n "}, " operands ", p, 1, 1, 0;}"                 \
+               : TWINMOE_SUMS_##n                                                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{keep}))
+#define TWINMOE_WIDTH(n, operands, add)                                               \
+  if constexpr (Tokens == n && Bf16) TWINMOE_WGMMA(n, "bf16", add, operands);         \
+  if constexpr (Tokens == n && !Bf16) TWINMOE_WGMMA(n, "f16", add, operands);
+
+// Starts d = a x b, plus d if `keep`, for a warpgroup's 64 rows. `d(i)` gives a lane's i-th sum.
+template <int Tokens, bool Bf16, class Sums>
+__device__ __forceinline__ void wgmma(Sums d, const uint32_t (&a)[4], uint64_t b, bool keep) {
+  static_assert(Tokens % 16 == 0 && Tokens <= 128);
+  TWINMOE_WIDTH(16, "{%8, %9, %10, %11}, %12", "%13")
+  TWINMOE_WIDTH(32, "{%16, %17, %18, %19}, %20", "%21")
+  TWINMOE_WIDTH(48, "{%24, %25, %26, %27}, %28", "%29")
+  TWINMOE_WIDTH(64, "{%32, %33, %34, %35}, %36", "%37")
+  TWINMOE_WIDTH(80, "{%40, %41, %42, %43}, %44", "%45")
+  TWINMOE_WIDTH(96, "{%48, %49, %50, %51}, %52", "%53")
+  TWINMOE_WIDTH(112, "{%56, %57, %58, %59}, %60", "%61")
+  TWINMOE_WIDTH(128, "{%64, %65, %66, %67}, %68", "%69")
+}
+// clang-format on
+
+}  // namespace twinmoe::ptx

@@ -1,0 +1,63 @@
+// Stands in for csrc/ptx/hopper.cuh. A warp's share of a wgmma needs nothing from the others, and
+// here it finishes at once, so a missing wgmma wait or fence does not show.
+#pragma once
+
+#include "ptx/mma.cuh"
+
+namespace twinmoe::ptx {
+
+constexpr bool kHasWgmma = true;
+
+using emulator::Barrier;
+
+inline void initialize(Barrier& barrier, uint16_t arrivals) { barrier = {arrivals, 0, 0}; }
+
+inline void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  if (emulator::lane() == 0) barrier.arrive();
+}
+
+inline void arrive_after_copies(Barrier& barrier) {
+  commit_copies();
+  wait_for_copies<0>();
+  barrier.arrive();
+}
+
+inline void wait(Barrier& barrier, int parity) {
+  if (barrier.generation % 2 == parity) emulator::wait_for_next_generation(barrier);
+}
+
+template <int>
+void shrink_registers() {}
+template <int>
+void grow_registers() {}
+inline void show_copies_to_wgmma() {}
+inline void begin_wgmma() {}
+inline void commit_wgmma() {}
+inline void wait_for_wgmma() {}
+void pin(auto&) {}
+
+inline uint64_t describe_swizzled(const void* rows) {
+  return static_cast<const char*>(rows) - shared_memory();
+}
+
+constexpr int kDescriptorStep = 32;
+
+template <int Tokens, bool Bf16, class Sums>
+void wgmma(Sums d, const uint32_t (&a)[4], uint64_t b, bool add) {
+  using T = std::conditional_t<Bf16, Bfloat16, Float16>;
+  const auto lanes = emulator::gather(bit_cast<Vector<T, 8>>(a));
+  for (int i = 0; i < Tokens / 2; ++i) {
+    const int token = i / 4 * 8 + emulator::lane() % 4 * 2 + i % 2;
+    float sum = add ? d(i) : 0;
+    for (int k = 0; k < 16; k += 2) {
+      const uint64_t address = b + token * 128 + 2 * k;
+      const T* inputs = reinterpret_cast<T*>(shared_memory() + (address ^ (address >> 3 & 0x70)));
+      const T* weights = &lanes[emulator::lane() / 4 * 4 + k / 2 % 4][k / 8 * 4 + i / 2 % 2 * 2];
+      sum += widen(weights[0]) * widen(inputs[0]) + widen(weights[1]) * widen(inputs[1]);
+    }
+    d(i) = sum;
+  }
+}
+
+}  // namespace twinmoe::ptx
