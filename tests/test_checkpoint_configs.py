@@ -28,7 +28,19 @@ def assert_refused(checkpoint, folder, message):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe", "glm_moe_dsa", "qwen3_moe"]
+    "model_type",
+    [
+        "deepseek_v2",
+        "deepseek_v3",
+        "deepseek_v32",
+        "kimi_k2",
+        "glm4_moe",
+        "glm_moe_dsa",
+        "qwen2_moe",
+        "qwen3_moe",
+        "gpt_oss",
+        "granitemoe",
+    ],
 )
 def test_family(tmp_path, model_type):
     checkpoint = Checkpoint(model_type)
@@ -59,6 +71,44 @@ def test_text_model_nested_in_another(tmp_path, model, quantization_outside):
     checkpoint.config = {"model_type": "kimi_k25", "hidden_size": 16, "text_config": text}
     if quantization_outside:
         checkpoint.config["quantization_config"] = text.pop("quantization_config")
+    assert_runs(checkpoint, checkpoint.save(tmp_path))
+
+
+def test_deepseek_v2_keys(tmp_path):
+    checkpoint = Checkpoint("deepseek_v2")
+    checkpoint.config["topk_method"] = "greedy"
+    checkpoint.router |= {"num_groups": 1, "top_groups": 1}
+    assert_runs(checkpoint, checkpoint.save(tmp_path))
+    checkpoint.config["norm_topk_prob"] = True
+    assert_refused(checkpoint, tmp_path, "norm_topk_prob asks for")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "activation"),
+    [
+        ("qwen2_moe", {"hidden_act": "gelu"}, ("gelu", None)),
+        ("qwen2_moe", {"hidden_act": "gelu_pytorch_tanh"}, ("gelu_tanh", None)),
+        ("deepseek_v3", {"swiglu_limit": 0.5}, ("silu", 0.5)),
+        ("deepseek_v3", {"swiglu_limit": 0}, ("silu", None)),
+        ("gpt_oss", {}, ("swiglu_oai", 7)),
+        ("gpt_oss", {"swiglu_limit": 0.5, "swiglu_alpha": 1.702}, ("swiglu_oai", 0.5)),
+    ],
+)
+def test_activation_comes_from_the_config(tmp_path, model_type, config, activation):
+    checkpoint = Checkpoint(model_type, biased=True)
+    checkpoint.config |= config
+    checkpoint.activation = dict(zip(("hidden_act", "clamp"), activation, strict=True))
+    block = load_block(checkpoint.save(tmp_path), 1)
+    for experts in filter(None, (block.experts, block.shared)):
+        assert (experts.hidden_act, experts.clamp) == activation
+    assert_runs(checkpoint, tmp_path)
+
+
+def test_relu2_has_no_gate(tmp_path):
+    checkpoint = Checkpoint(dialect="gptq-order", biased=True)
+    checkpoint.config["hidden_act"] = checkpoint.activation["hidden_act"] = "relu2"
+    assert_refused(checkpoint, tmp_path, "gate_proj.* cannot be applied")
+    checkpoint.tensors = {n: a for n, a in checkpoint.tensors.items() if "gate_proj" not in n}
     assert_runs(checkpoint, checkpoint.save(tmp_path))
 
 
@@ -111,7 +161,7 @@ def test_settings_that_leave_the_weights_alone(tmp_path):
 
 def test_experts_take_the_scheme_that_targets_them(tmp_path):
     checkpoint = Checkpoint()
-    other = {"format": "float-quantized", "weights": {"num_bits": 8}, "targets": ["Linear"]}
+    other = {"format": "int-quantized", "weights": {"num_bits": 8}, "targets": ["Linear"]}
     checkpoint.group |= {"format": "pack-quantized", "targets": [r"re:.*\.experts\."]}
     checkpoint.quantization["format"] = "mixed-precision"
     checkpoint.quantization["config_groups"] = {"a": other, "b": checkpoint.group}
@@ -128,9 +178,9 @@ def test_experts_take_the_scheme_that_targets_them(tmp_path):
     ("section", "key", "value", "message"),
     [
         ("config", "model_type", "llama4", "model_type is not supported.*'llama4'"),
-        ("config", "model_type", "qwen2_moe", "gated shared expert"),
-        ("config", "hidden_act", "gelu", "hidden_act is not supported.*'gelu'"),
-        ("config", "swiglu_limit", 7.0, "swiglu_limit asks for a clamped SwiGLU"),
+        ("config", "hidden_act", "mish", "hidden_act is not supported.*'mish'"),
+        ("config", "swiglu_limit", -7.0, "swiglu_limit must be positive"),
+        ("config", "swiglu_alpha", 1.702, "swiglu_alpha can only be gpt-oss's"),
         ("config", "scoring_func", "softmax", "scoring_func is not supported"),
         ("config", "topk_method", "group_limited_greedy", "topk_method is not supported"),
         ("config", "hidden_size", "128", 'hidden_size must be an integer, not "128"'),
@@ -141,7 +191,7 @@ def test_experts_take_the_scheme_that_targets_them(tmp_path):
         ("config", "n_routed_experts", 10**12, "n_routed_experts must be from 1 to 4096"),
         ("config", "n_shared_experts", 10**9, "n_shared_experts must be from 0 to 1024"),
         ("config", "n_shared_experts", 2, "shared_experts.gate_proj.weight has shape"),
-        ("config", "n_shared_experts", 0, "shared_experts.gate_proj.weight cannot be applied"),
+        ("config", "n_shared_experts", 0, "shared_experts.down_proj.weight cannot be applied"),
         ("config", "n_group", 3, "n_group must divide the 8 experts"),
         ("config", "topk_group", 5, "topk_group must be from 1 to 4"),
         ("config", "num_experts_per_tok", 5, "num_experts_per_tok must be from 1 to 4"),
@@ -150,17 +200,17 @@ def test_experts_take_the_scheme_that_targets_them(tmp_path):
         ("config", "norm_topk_prob", "false", "norm_topk_prob must be true or false"),
         ("config", "routed_scaling_factor", float("nan"), "routed_scaling_factor must be finite"),
         ("config", "quantization_config", [], "quantization_config must be an object"),
-        ("quantization", "quant_method", "awq", "quant_method is not supported.*'awq'"),
+        ("quantization", "quant_method", "hqq", "quant_method is not supported.*'hqq'"),
         ("quantization", "format", "marlin-24", "format is not supported.*'marlin-24'"),
         ("quantization", "transform_config", {"config_groups": {"u": {}}}, "a transform"),
         ("quantization", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparsity_config"),
         ("quantization", "moe_sparsity_config", {"ratio": 0.5}, "moe_sparsity_config"),
         ("group", "output_activations", {"num_bits": 8}, "quantized outputs"),
-        ("weights", "num_bits", 8, "num_bits is not supported"),
+        ("weights", "num_bits", 3, "num_bits is not supported"),
         ("weights", "type", "float", "type is not supported"),
-        ("weights", "symmetric", False, "zero points are not supported"),
-        ("weights", "actorder", "GROUP", "act-order"),
-        ("weights", "actorder", True, "act-order"),
+        ("weights", "symmetric", False, "weight_zero_point is missing"),
+        ("weights", "actorder", "GROUP", "weight_g_idx is missing"),
+        ("weights", "actorder", True, "weight_g_idx is missing"),
         ("weights", "strategy", "tensor", "strategy is not supported"),
         ("weights", "group_size", 16, "group_size is not supported"),
         ("weights", "group_size", 64, r"weight_scale has shape \[64, 4\].*implies \[64, 2\]"),
@@ -182,21 +232,27 @@ def test_missing_key_is_named(tmp_path, key):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
+    "name",
     [
-        (f"{MODULE}.weight_g_idx", "act-order"),
-        (f"{MODULE}.weight_zero_point", "zero points"),
-        (f"{MODULE}.bias", "biases"),
-        (f"{PREFIX}.gate.bias", "biases"),
-        (f"{PREFIX}.shared_expert_gate.weight", "gated shared expert"),
-        (f"{PREFIX}.shared_experts.up_proj.weight_scale", "does not account for it"),
-        (f"{PREFIX}.experts.8.up_proj.weight_packed", "does not account for it"),
+        f"{MODULE}.weight_zero_point",
+        f"{MODULE}.pre_quant_scale",
+        f"{PREFIX}.gate.bias",
+        f"{PREFIX}.shared_expert_gate.weight",
+        f"{PREFIX}.shared_experts.up_proj.weight_scale",
+        f"{PREFIX}.experts.8.up_proj.weight_packed",
     ],
 )
-def test_tensor_that_would_be_ignored_is_refused(tmp_path, name, cause):
+def test_tensor_that_would_be_ignored_is_refused(tmp_path, name):
     checkpoint = Checkpoint()
     checkpoint.tensors[name] = np.zeros(4, np.int32)
-    assert_refused(checkpoint, tmp_path, f"{name} cannot be applied: .*{cause}")
+    assert_refused(checkpoint, tmp_path, f"{name} cannot be applied")
+
+
+@pytest.mark.parametrize("module", ["experts.0.gate_proj", "experts.2.down_proj"])
+def test_one_bias_missing(tmp_path, module):
+    checkpoint = Checkpoint(biased=True)
+    del checkpoint.tensors[f"{PREFIX}.{module}.bias"]
+    assert_refused(checkpoint, tmp_path, f"{module}.weight_packed's bias is missing")
 
 
 @pytest.mark.parametrize(
@@ -237,11 +293,23 @@ def test_one_unquantized_expert_among_quantized(tmp_path):
     assert_refused(checkpoint, tmp_path, f"{MODULE}.weight is unquantized.*others are int4")
 
 
-def test_stacked_experts(tmp_path):
-    checkpoint = Checkpoint("qwen3_moe")
-    checkpoint.tensors = {n: a for n, a in checkpoint.tensors.items() if ".experts." not in n}
-    checkpoint.tensors[f"{PREFIX}.experts.gate_up_proj"] = np.zeros((8, 128, 128), BF16)
-    assert_refused(checkpoint, tmp_path, "experts stacked in .* are not supported")
+@pytest.mark.parametrize(
+    ("model_type", "dialect", "names"),
+    [
+        ("qwen2_moe", "plain", ()),
+        ("gpt_oss", "plain", ()),
+        ("gpt_oss", "ct-mxfp4", ()),
+        ("granitemoe", "plain", [("input_linear.weight", "output_linear.weight")]),
+    ],
+)
+@pytest.mark.parametrize("intermediate", [64, 128])  # square matrices hide a transposition
+def test_stacked_experts(tmp_path, model_type, dialect, names, intermediate):
+    checkpoint = Checkpoint(model_type, dialect, intermediate=intermediate).stack(*names)
+    assert_runs(checkpoint, checkpoint.save(tmp_path))
+    for name in [name for name in checkpoint.tensors if "down_proj" in name or "output" in name]:
+        tensor = checkpoint.tensors.pop(name)
+        assert_refused(checkpoint, tmp_path, f"tensor {name} is missing")
+        checkpoint.tensors[name] = tensor
 
 
 @pytest.mark.parametrize(("layer", "cause"), [(0, "is dense"), (2, "does not exist")])

@@ -52,7 +52,8 @@ def test_agrees_with_the_safetensors_library(tmp_path):
     library.save_file(arrays, tmp_path / "theirs", metadata={"format": "np"})
     safetensors.write(tmp_path / "ours", arrays)
     read_by_us = {
-        n: sources.read(t) for n, t in safetensors.read_header(tmp_path / "theirs").items()
+        n: sources.read(sources.View.of(t))
+        for n, t in safetensors.read_header(tmp_path / "theirs").items()
     }
     for got in read_by_us, library.load_file(tmp_path / "ours"):
         for name, array in arrays.items():
@@ -70,7 +71,7 @@ def test_file_truncated_after_its_header_was_read(single):
     tensor = safetensors.read_header(single)[NAME]
     single.write_bytes(single.read_bytes()[: tensor.end - 1])
     with pytest.raises(ValueError, match=f"is truncated: it ends within {NAME}"):
-        sources.read(tensor)
+        sources.read(sources.View.of(tensor))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from small_checkpoints import Checkpoint
+from small_dialects import Integers
 from twinmoe import _check, _native
 from twinmoe._cli import main
 from twinmoe.jax._check import Runner as JaxRunner
@@ -14,7 +15,7 @@ from twinmoe.jax._check import Runner as JaxRunner
 
 @pytest.fixture
 def folder(tmp_path):
-    return str(Checkpoint(group_size=None, scale_dtype="float16").save(tmp_path))
+    return str(Checkpoint(dialect=Integers(group_size=None)).save(tmp_path))
 
 
 @pytest.fixture
@@ -48,6 +49,36 @@ def test_default_layer_is_the_first_with_experts(capsys, on_cpu, folder):
     lines = report(capsys)
     assert lines["checkpoint"] == f"{folder}, layer 1"
     assert lines["format"] == "int4, per channel, float16 scales"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dialect", "config", "format"),
+    [
+        ("gpt_oss", "ct-mxfp4", {"swiglu_limit": 1}, "mxfp4, group size 32, E8M0 scales"),
+        (
+            "qwen2_moe",
+            "gptq-int8-orders",
+            {},
+            "int8_asym, group size 32, float16 scales, act-order",
+        ),
+        ("deepseek_v2", "ct-nvfp4", {"hidden_act": "gelu"}, "nvfp4, group size 16, E4M3 scales"),
+        ("mixtral", "modelopt-fp8", {"hidden_act": "gelu_new"}, "fp8_tensor, float32 scales"),
+        ("granitemoe", "plain", {}, "unquantized bfloat16"),
+    ],
+)
+def test_other_families(capsys, on_cpu, tmp_path, monkeypatch, model_type, dialect, config, format):
+    monkeypatch.setattr(_check, "FRAMEWORKS", ("torch",))
+    checkpoint = Checkpoint(model_type, dialect, biased=True)
+    checkpoint.config |= config
+    assert main(["check", str(checkpoint.save(tmp_path))]) == 0
+    assert report(capsys)["format"] == format
+
+
+def test_real_checkpoints_pass(capsys, on_cpu, checkpoints, monkeypatch):
+    monkeypatch.setattr(_check, "FRAMEWORKS", ("torch",))
+    monkeypatch.setattr(_check, "_TIMING_SECONDS", 0)
+    codes = [main(["check", str(path.parent)]) for path in checkpoints.glob("*/case.json")]
+    assert set(codes) == {0}, capsys.readouterr()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import json
 import sys
 import tracemalloc
 
@@ -14,8 +13,10 @@ import torch
 import oracle
 import twinmoe.jax
 import twinmoe.torch
-from small_checkpoints import BF16, PREFIX, Checkpoint, by_expert, read_tensors
-from twinmoe import _loading, _progress
+from small_checkpoints import BF16, PREFIX, Checkpoint, by_expert
+from small_dialects import Integers
+from twinmoe import _progress
+from twinmoe._checkpoints import chunks, sources
 from twinmoe.jax import _load as jax_load
 
 
@@ -59,9 +60,8 @@ def assert_loads(frontend, device, checkpoint, folder):
     [(32, "bfloat16"), (64, "float16"), (128, "float32"), (None, "bfloat16")],
 )
 def test_codes_and_scales_are_kept_as_stored(frontend, device, tmp_path, group_size, scale_dtype):
-    checkpoint = Checkpoint(
-        hidden=256, intermediate=80, group_size=group_size, scale_dtype=scale_dtype
-    )
+    dialect = Integers(group_size=group_size, scale_dtype=scale_dtype)
+    checkpoint = Checkpoint(dialect=dialect, hidden=256, intermediate=80)
     experts = assert_loads(frontend, device, checkpoint, checkpoint.save(tmp_path)).experts
     assert (experts.format, experts.group_size) == ("int4", group_size)
     assert str(experts._down.scales.dtype).removeprefix("torch.") == scale_dtype
@@ -69,7 +69,7 @@ def test_codes_and_scales_are_kept_as_stored(frontend, device, tmp_path, group_s
 
 @pytest.mark.parametrize(
     ("options", "format"),
-    [({"shared": 2}, "unquantized"), ({"shared_int4": True}, "int4"), ({"shared": 0}, None)],
+    [({"shared": 2}, "unquantized"), ({"quantize_shared": True}, "int4"), ({"shared": 0}, None)],
 )
 def test_shared_expert_follows_its_tensors(frontend, device, tmp_path, options, format):
     checkpoint = Checkpoint(**options)
@@ -77,18 +77,18 @@ def test_shared_expert_follows_its_tensors(frontend, device, tmp_path, options, 
     assert (block.shared and block.shared.format) == format
 
 
-def test_unquantized_experts_stay_unquantized(frontend, device, tmp_path):
-    checkpoint = Checkpoint("qwen3_moe", int4=False)
-    block = assert_loads(frontend, device, checkpoint, checkpoint.save(tmp_path))
-    assert block.experts.format == "unquantized"
-
-
-@pytest.mark.parametrize("chunk_bytes", [1, 45_000])  # one expert a chunk; three, three and two
+@pytest.mark.parametrize("chunk_bytes", [1, 45_000])  # one expert a chunk; three, three and one
 def test_chunks_land_in_order(frontend, device, tmp_path, monkeypatch, chunk_bytes):
-    monkeypatch.setattr(_loading, "CHUNK_BYTES", chunk_bytes)
-    checkpoint = Checkpoint()
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
+    checkpoint = Checkpoint("mixtral", "ct-int4-order", count=7)
     folder = checkpoint.save(tmp_path, shard_of=lambda name: len(name) % 3)
     assert_loads(frontend, device, checkpoint, folder)
+
+
+def test_strided_tensors_are_read_in_bands(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_BAND_BYTES", 1300)
+    checkpoint = Checkpoint("gpt_oss", "plain").stack()
+    assert_loads(twinmoe.torch, "cpu", checkpoint, checkpoint.save(tmp_path))
 
 
 def test_shard_reads_only_its_experts(frontend, device, tmp_path):
@@ -117,6 +117,15 @@ def test_shard_reads_only_its_experts(frontend, device, tmp_path):
         ({"shard": (2, 2)}, ValueError, "shard's rank must be from 0 to 1"),
         ({"shard": (0, 0)}, ValueError, "world size must be positive"),
         ({"shard": (0, 3)}, ValueError, "must divide the 8 experts"),
+        ({"tensor_shard": 2}, TypeError, "tensor_shard must be a pair"),
+        ({"tensor_shard": (2, 2)}, ValueError, "tensor_shard's rank must be from 0 to 1"),
+        ({"tensor_shard": (0, 3)}, ValueError, "must divide the intermediate size, 64, not 3"),
+        ({"quantize": "int3"}, ValueError, "quantize must be 'int4'"),
+        ({"quantize": "unquantized"}, ValueError, "quantize must be 'int4'"),
+        ({"quantize": "int8"}, ValueError, "quantize needs plain weights.* is already int4"),
+        ({"quantize": "int4", "group_size": 48}, ValueError, "group_size for int4 must be"),
+        ({"quantize": "int4", "group_size": 32.0}, TypeError, "group_size must be an integer"),
+        ({"group_size": 32}, ValueError, "group_size needs quantize"),
         ({"device": "meta"}, ValueError, "device must be the CPU or a CUDA GPU"),
         ({"device": "cuda:99"}, ValueError, "device 'cuda:99' is not available"),
         ({"device": 99}, ValueError, "device '99' is not available"),
@@ -148,7 +157,7 @@ def test_jax_devices(device, tmp_path):
 
 
 def test_jax_loads_while_tracing(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(_loading, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
     checkpoint = Checkpoint()
     folder = checkpoint.save(tmp_path)
     experts = jax.jit(lambda: twinmoe.jax.load_block(folder, 1, device).experts)()
@@ -179,8 +188,8 @@ def seven_megabytes(tmp_path_factory):
     return checkpoint.save(tmp_path_factory.mktemp("large"))
 
 
-def test_host_holds_one_chunk_and_does_not_grow(seven_megabytes, monkeypatch):
-    monkeypatch.setattr(_loading, "CHUNK_BYTES", 2**20)
+def test_host_holds_two_chunks_and_does_not_grow(seven_megabytes, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**20)
     twinmoe.torch.load_block(seven_megabytes, 1, "cpu")
     tracemalloc.start()  # sees NumPy's buffers but not torch's
     try:
@@ -190,17 +199,30 @@ def test_host_holds_one_chunk_and_does_not_grow(seven_megabytes, monkeypatch):
         tracemalloc.stop()
     assert blocks[-1].experts.num_experts == 16
     assert kept < 2**19
-    assert peak < 2**21
+    assert peak < 2.5 * 2**20
 
 
 @pytest.mark.gpu
 def test_gpu_peak_is_the_result_and_a_few_chunks(seven_megabytes, monkeypatch):
-    monkeypatch.setattr(_loading, "CHUNK_BYTES", 2**20)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**20)
     gc.collect()  # tensors of earlier tests, freed midway, would count towards the peak
-    torch.cuda.reset_peak_memory_stats()
-    block = twinmoe.torch.load_block(seven_megabytes, 1, "cuda")
-    assert block.experts.num_experts == 16
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 4 * 2**20
+    before = torch.cuda.memory_allocated()
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats()
+        block = twinmoe.torch.load_block(seven_megabytes, 1, "cuda")
+        assert block.experts.num_experts == 16
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 4 * 2**20
+        del block
+        assert torch.cuda.memory_allocated() <= before
+
+
+def test_jax_keeps_only_the_result(device, seven_megabytes, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**20)
+    gc.collect()
+    before = sum(array.nbytes for array in jax.live_arrays(device))
+    blocks = [twinmoe.jax.load_block(seven_megabytes, 1, device) for _ in range(4)]
+    kept = sum(array.nbytes for array in jax.live_arrays(device)) - before
+    assert kept <= sum(leaf.nbytes for leaf in jax.tree.leaves(blocks))
 
 
 @pytest.mark.parametrize(
@@ -223,7 +245,8 @@ def test_progress_is_for_long_loads_on_a_terminal(
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_scale_that_is_not_finite_names_its_tensor(frontend, tmp_path, dtype, value):
-    checkpoint, name = Checkpoint(scale_dtype=dtype), f"{PREFIX}.experts.5.up_proj.weight_scale"
+    checkpoint = Checkpoint(dialect=Integers(scale_dtype=dtype))
+    name = f"{PREFIX}.experts.5.up_proj.weight_scale"
     checkpoint.tensors[name][-1, -1] = value
     with pytest.raises(ValueError, match=f"model.safetensors: {name} holds NaN or Inf"):
         frontend.load_block(checkpoint.save(tmp_path), 1)
@@ -239,51 +262,3 @@ def test_uncalibrated_experts_give_finite_output(frontend, device, tmp_path, val
     x = np.random.default_rng(0).normal(size=(9, 128)).astype(BF16)
     y = to_numpy(frontend.moe_block(to_device(frontend, x, device), block))
     assert oracle.relative_error(y, oracle.expert(x, *(w[0] for w in checkpoint.shared))) < 0.01
-
-
-def test_real_checkpoint_compiled(checkpoints, device):
-    folder = checkpoints / "dsv3_ct_int4_g32"
-    want = read_tensors(folder / "expected.safetensors")
-
-    def run(frontend, compile):
-        def layer(x, block):
-            ids, weights = frontend.route(x, block.router)
-            routed = frontend.moe(x, block.experts, ids, weights)
-            return ids, weights, routed, frontend.moe_block(x, block)
-
-        x = to_device(frontend, want["hidden_states"], device)
-        return [to_numpy(a) for a in compile(layer)(x, frontend.load_block(folder, 1, device))]
-
-    from_torch = run(twinmoe.torch, lambda layer: torch.compile(layer, fullgraph=True))
-    from_jax = run(twinmoe.jax, jax.jit)
-    assert [a.tobytes() for a in from_torch] == [a.tobytes() for a in from_jax]
-
-    ids, weights, routed, output = from_torch
-    np.testing.assert_array_equal(np.sort(ids), np.sort(want["topk_ids"]))
-    np.testing.assert_allclose(
-        np.take_along_axis(weights, np.argsort(ids), axis=1),
-        np.take_along_axis(want["topk_weights"], np.argsort(want["topk_ids"]), axis=1),
-        rtol=1e-4,
-    )
-    assert oracle.relative_error(routed, want["routed_output"]) < 0.01
-    assert oracle.relative_error(output, want["output"]) < 0.01
-
-
-def test_real_checkpoint_dequantizes_as_its_tool_does(frontend, checkpoints, device):
-    folder = checkpoints / "dsv3_ct_int4_g32"
-    want = read_tensors(folder / "expected.safetensors")
-    expert = json.loads((folder / "case.json").read_text())["dequantized_expert"]
-    weights = frontend.dequantize(frontend.load_block(folder, 1, device).experts)
-    for name, weight in zip(("gate", "up", "down"), weights, strict=True):
-        rounded = to_numpy(weight)[expert].astype(BF16)
-        np.testing.assert_array_equal(to_numpy(rounded), to_numpy(want[f"expert_{name}_weight"]))
-
-
-def test_other_real_checkpoints_are_refused(frontend, checkpoints):
-    cases = [json.loads(path.read_text()) for path in checkpoints.glob("*/case.json")]
-    others = [case for case in cases if case["name"] != "dsv3_ct_int4_g32"]
-    if not others:
-        pytest.skip("there are no other real checkpoints")
-    for case in others:
-        with pytest.raises(ValueError, match=rf"{case['name']}/config.json: .* not supported"):
-            frontend.load_block(checkpoints / case["name"], case["layer"])

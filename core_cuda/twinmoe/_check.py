@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import math
 import os
 import statistics
 import time
@@ -14,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmoe import _layer, _native, _packing
-from twinmoe._checkpoints.layer import StoredExperts, StoredLayer, find_layer
+from twinmoe._checkpoints.experts import StoredExperts
+from twinmoe._checkpoints.layer import StoredLayer, find_layer
+from twinmoe._checkpoints.sources import read
 from twinmoe._declare import Call
 from twinmoe._loading import Target, load_layer, map_arrays
 from twinmoe._weights import Array, Block, Experts
@@ -23,6 +26,8 @@ FRAMEWORKS = ("torch", "jax")
 TOLERANCE = 0.01
 TOKENS = 8
 _TIMING_SECONDS = 0.25
+
+Wide = NDArray[np.float64]
 
 
 class Runner(Target[Array], Protocol[Array]):
@@ -50,24 +55,51 @@ class _Result(NamedTuple):
     error: float
 
 
-def _run_expert(
-    runner: Runner[Array], x: NDArray[np.float64], experts: Experts[Array], index: int
-) -> NDArray[np.float64]:
-    one = map_arrays(itemgetter(slice(index, index + 1)), experts)
-    gate, up, down = (runner.download(w)[0] for w in _packing.dequantize(runner.call, one))
-    gated = x @ gate.T
-    y: NDArray[np.float64] = (gated * np.exp(-np.logaddexp(0, -gated)) * (x @ up.T)) @ down.T
+def _sigmoid(x: Wide) -> Wide:
+    y: Wide = np.exp(-np.logaddexp(0, -x))
     return y
 
 
-def _reference(runner: Runner[Array], x: Array, block: Block[Array]) -> NDArray[np.float64]:
+_GATES: dict[str, Callable[[Wide, Wide], Wide]] = {
+    "silu": lambda g, up: g * _sigmoid(g) * up,
+    "gelu": lambda g, up: g * (1 + np.vectorize(math.erf)(g / 2**0.5)) / 2 * up,
+    "gelu_tanh": lambda g, up: g * _sigmoid((8 / math.pi) ** 0.5 * (g + 0.044715 * g**3)) * up,
+    "swiglu_oai": lambda g, up: g * _sigmoid(1.702 * g) * (up + 1),
+}
+
+
+def _run_expert(
+    runner: Runner[Array], x: Wide, experts: Experts[Array], stored: StoredExperts, index: int
+) -> Wide:
+    one = map_arrays(itemgetter(slice(index, index + 1)), experts)
+    weights = [
+        runner.download(w)[0] for w in _packing.dequantize(runner.call, one) if w is not None
+    ]
+
+    def project(x: Wide, part: int) -> Wide:
+        bias = stored.projections[index][part].bias
+        y: Wide = x @ weights[part].T
+        return y + read(bias).astype(np.float64).T if bias else y
+
+    up, limit = project(x, -2), experts.clamp or math.inf
+    if experts.hidden_act == "relu2":
+        return project(np.maximum(up, 0) ** 2, -1)
+    gate = np.minimum(project(x, 0), limit)
+    return project(_GATES[experts.hidden_act](gate, np.clip(up, -limit, limit)), -1)
+
+
+def _reference(runner: Runner[Array], x: Array, block: Block[Array], layer: StoredLayer) -> Wide:
     """Follows the block's own routing, and dequantizes one expert at a time to bound memory."""
     ids, weights = map(runner.download, _layer.route(runner.call, x, block.router))
     wide = runner.download(x).astype(np.float64)
-    y = _run_expert(runner, wide, block.shared, 0) if block.shared else np.zeros_like(wide)
+    y = np.zeros_like(wide)
+    if block.shared and layer.shared:
+        y = _run_expert(runner, wide, block.shared, layer.shared, 0)
+    if block.shared_gate is not None:
+        y *= _sigmoid(wide @ runner.download(block.shared_gate).T)
     for expert in np.unique(ids):
         tokens, slots = np.nonzero(ids == expert)
-        outputs = _run_expert(runner, wide[tokens], block.experts, int(expert))
+        outputs = _run_expert(runner, wide[tokens], block.experts, layer.experts, int(expert))
         np.add.at(y, tokens, weights[tokens, slots, None] * outputs)
     return y
 
@@ -95,7 +127,7 @@ def _try_framework(name: str, runner: Runner[Any], layer: StoredLayer) -> _Resul
     run = runner.prepare(x, block)
     y = runner.download(run())
     seconds = _median_seconds(run)
-    want = _reference(runner, x, block)
+    want = _reference(runner, x, block, layer)
     error = float(np.linalg.norm(y - want) / max(np.linalg.norm(want), np.finfo(float).tiny))
     _show(
         name,
@@ -106,11 +138,17 @@ def _try_framework(name: str, runner: Runner[Any], layer: StoredLayer) -> _Resul
 
 
 def _describe(experts: StoredExperts) -> str:
-    format, group_size, stored = experts.matrices[0][0]
-    if stored.scales is None:
-        return f"{format} {stored.codes.spec.dtype}"
-    grouping = f"group size {group_size}" if group_size else "per channel"
-    return f"{format}, {grouping}, {stored.scales.spec.dtype} scales"
+    projections, parts = experts.projections[0], [experts.format]
+    scales = projections[0].scales
+    if scales is None:
+        return f"{experts.format} {projections[0].codes.spec.dtype}"
+    if experts.format != "fp8_tensor":
+        parts.append(f"group size {experts.group_size}" if experts.group_size else "per channel")
+    kind = {"nvfp4": "E4M3", "mxfp4": "E8M0"}.get(experts.format, scales.spec.dtype)
+    parts.append(f"{kind} scales")
+    if any(stored.order for stored in projections):
+        parts.append("act-order")
+    return ", ".join(parts)
 
 
 def _bits_differ(results: list[_Result]) -> bool:
@@ -136,7 +174,7 @@ def check(path: str, layer_index: int | None, title: str) -> bool:
     _show("format", _describe(experts))
     _show(
         "experts",
-        f"{layer.router.top_k} of {len(experts.matrices)}, hidden size {experts.hidden_size}, "
+        f"{layer.router.top_k} of {len(experts.projections)}, hidden size {experts.hidden_size}, "
         f"intermediate size {experts.intermediate_size}",
     )
     _show("shared", _describe(layer.shared) if layer.shared else "none")

@@ -1,29 +1,29 @@
 """Moves a checkpoint's layer to a device and packs it there, a bounded chunk at a time."""
 
-import math
 import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from operator import itemgetter
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import NDArray
 
+from twinmoe import _quantizing
+from twinmoe._checkpoints.chunks import Chunk, count_bytes, read_chunks
+from twinmoe._checkpoints.dense import find_weight
+from twinmoe._checkpoints.experts import StoredExperts
 from twinmoe._checkpoints.files import Location
-from twinmoe._checkpoints.layer import StoredExperts, StoredLayer, find_layer
-from twinmoe._checkpoints.sources import Source, read
+from twinmoe._checkpoints.layer import StoredLayer, find_layer
+from twinmoe._checkpoints.sources import read
+from twinmoe._checkpoints.tensor_shards import cut_experts
 from twinmoe._declare import Call
-from twinmoe._packing import Stored, pack_experts
+from twinmoe._formats import QUANTIZED_FORMATS
+from twinmoe._packing import Stored, pack_experts, pack_weight
 from twinmoe._progress import progress
-from twinmoe._specs import check_range
-from twinmoe._weights import PYTREES, Array, Block, Experts, tree_fields
-
-# Beside the result, a chunk exists up to three times: on the host, uploaded, and packed.
-CHUNK_BYTES = 2**26
-_READ_THREADS = 8
+from twinmoe._specs import check_choice, check_range, check_type
+from twinmoe._weights import PYTREES, Array, Block, Experts, Weight, tree_fields
 
 
 class Target(Protocol[Array]):
@@ -60,70 +60,68 @@ def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return replace(node, **children)
 
 
-def _count_bytes(experts: StoredExperts) -> int:
-    specs = [source.spec for matrix in experts.matrices[0] for source in matrix.stored if source]
-    each = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
-    return each * len(experts.matrices)
+def _upload(target: Target[Array], stored: Stored[NDArray[Any]]) -> Stored[Array]:
+    return Stored._make(map_arrays(target.upload, array) for array in stored)
 
 
-def _read_chunks(experts: StoredExperts) -> Iterator[list[Stored[NDArray[Any]]]]:
-    """Yields gate, up and down of consecutive experts. Each chunk overwrites the last."""
-    count = len(experts.matrices)
-    step = min(max(CHUNK_BYTES * count // _count_bytes(experts), 1), count)
+def _pack_chunk(
+    call: Call[Array], target: Target[Array], experts: StoredExperts, chunk: Chunk
+) -> Experts[Array]:
+    def prepare(host: Stored[NDArray[Any]]) -> Stored[Any]:
+        stored = _upload(target, host)
+        if not experts.quantize:
+            return stored
+        made = _quantizing.quantize(call, stored.codes, None, experts.format, experts.group_size)
+        return made._replace(bias=stored.bias, order=stored.order)
 
-    def make_buffer(source: Source | None) -> Any:
-        return source and np.empty((step, *source.spec.shape), source.spec.dtype)
-
-    buffers = [[make_buffer(source) for source in matrix.stored] for matrix in experts.matrices[0]]
-    with ThreadPoolExecutor(_READ_THREADS) as pool:
-        for start in range(0, count, step):
-            chunk = experts.matrices[start : start + step]
-            reads = [
-                pool.submit(source.read_into, buffer[slot])
-                for slot, expert in enumerate(chunk)
-                for matrix, fields in zip(expert, buffers, strict=True)
-                for source, buffer in zip(matrix.stored, fields, strict=True)
-                if source
-            ]
-            for pending in reads:
-                pending.result()
-            yield [
-                Stored._make(None if buffer is None else buffer[: len(chunk)] for buffer in fields)
-                for fields in buffers
-            ]
+    *gate, up, down = map(prepare, chunk)
+    if experts.down_groups is not None:
+        keep = partial(map_arrays, itemgetter((..., target.upload(experts.down_groups))))
+        down = down._replace(scales=keep(down.scales), zeros=keep(down.zeros))
+    return pack_experts(
+        call,
+        gate[0] if gate else None,
+        up,
+        down,
+        format=experts.format,
+        group_size=experts.group_size,
+        hidden_size=experts.hidden_size,
+        intermediate_size=experts.intermediate_size,
+        hidden_act=experts.hidden_act,
+        clamp=experts.clamp,
+        layout=experts.layout,
+        down_group_size=experts.down_group_size,
+        sliced=experts.sliced,
+    )
 
 
 def _load_experts(
     call: Call[Array], target: Target[Array], experts: StoredExperts, advance: Callable[[int], None]
 ) -> Experts[Array]:
-    count, matrix = len(experts.matrices), experts.matrices[0][0]
+    count, start = len(experts.projections), 0
     whole: Experts[Array] | None = None
-    start = 0
-    for chunk in _read_chunks(experts):
-        part = pack_experts(
-            call,
-            *(Stored._make(map_arrays(target.upload, field) for field in one) for one in chunk),
-            format=matrix.format,
-            group_size=matrix.group_size,
-            hidden_size=experts.hidden_size,
-            intermediate_size=experts.intermediate_size,
-        )
+    for chunk in read_chunks(experts.projections):
+        part = _pack_chunk(call, target, experts, chunk)
+        advance(count_bytes(experts.projections[: part.num_experts]))
+        if part.num_experts == count:
+            return part
         if whole is None:
             whole = map_arrays(partial(target.allocate, count=count), part)
         whole = map_arrays(partial(target.write, start=start), whole, part)
         start += part.num_experts
-        advance(_count_bytes(experts) // count * part.num_experts)
+        del part  # before the next is made
     assert whole is not None
     return whole
 
 
 def load_layer(call: Call[Array], target: Target[Array], layer: StoredLayer) -> Block[Array]:
-    router = map_arrays(lambda source: target.upload(read(source)), layer.router)
-    total = sum(_count_bytes(experts) for experts in (layer.experts, layer.shared) if experts)
+    upload = partial(map_arrays, lambda source: target.upload(read(source)))
+    router, shared_gate = upload(layer.router), upload(layer.shared_gate)
+    total = sum(count_bytes(each.projections) for each in (layer.experts, layer.shared) if each)
     with progress(f"Loading layer {layer.index}", total) as advance:
         experts = _load_experts(call, target, layer.experts, advance)
         shared = _load_experts(call, target, layer.shared, advance) if layer.shared else None
-    return Block(router=router, experts=experts, shared=shared)
+    return Block(router=router, experts=experts, shared=shared, shared_gate=shared_gate)
 
 
 def _integer(name: str, value: object) -> int:
@@ -132,16 +130,26 @@ def _integer(name: str, value: object) -> int:
     return int(value)
 
 
-def _split_shard(shard: object) -> tuple[int, int]:
+def _split_shard(name: str, shard: object) -> tuple[int, int]:
     if shard is None:
         return 0, 1
     if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise TypeError(f"shard must be a pair (rank, world), not {shard!r}")
-    rank, world = _integer("shard's rank", shard[0]), _integer("shard's world size", shard[1])
+        raise TypeError(f"{name} must be a pair (rank, world), not {shard!r}")
+    rank, world = _integer(f"{name}'s rank", shard[0]), _integer(f"{name}'s world size", shard[1])
     if world < 1:
-        raise ValueError(f"shard's world size must be positive, not {world}")
-    check_range("shard's rank", rank, 0, world - 1)
+        raise ValueError(f"{name}'s world size must be positive, not {world}")
+    check_range(f"{name}'s rank", rank, 0, world - 1)
     return rank, world
+
+
+def _choose_group_size(quantize: str | None, group_size: int | None) -> int | None:
+    if quantize is None:
+        if group_size is not None:
+            raise ValueError("group_size needs quantize; a quantized checkpoint brings its own")
+        return None
+    check_choice("quantize", quantize, QUANTIZED_FORMATS)
+    given = None if group_size is None else _integer("group_size", group_size)
+    return _quantizing.choose_group_size(quantize, given)
 
 
 def load_block(
@@ -150,6 +158,37 @@ def load_block(
     path: Location,
     layer: int,
     shard: tuple[int, int] | None,
+    tensor_shard: tuple[int, int] | None,
+    quantize: str | None,
+    group_size: int | None,
 ) -> Block[Array]:
-    stored = find_layer(path, _integer("layer", layer), *_split_shard(shard))
-    return load_layer(call, target, stored)
+    rank, world = _split_shard("tensor_shard", tensor_shard)
+    group_size = _choose_group_size(quantize, group_size)
+    stored = find_layer(path, _integer("layer", layer), *_split_shard("shard", shard))
+    experts, shared = stored.experts, stored.shared
+    if quantize is not None:
+        if experts.format != "unquantized":
+            raise ValueError(
+                f"quantize needs plain weights, but {path} is already {experts.format}"
+            )
+        experts = replace(experts, format=quantize, group_size=group_size, quantize=True)
+    experts = cut_experts(experts, rank, world, "the intermediate size")
+    shared = shared and cut_experts(shared, rank, world, "the shared expert's width")
+    return load_layer(call, target, replace(stored, experts=experts, shared=shared))
+
+
+def load_weight(
+    call: Call[Array], target: Target[Array], path: Location, name: str
+) -> Weight[Array]:
+    check_type("name", name, str)
+    matrix = find_weight(path, name)
+    ((stored,),) = read_chunks([[matrix.stored]])
+    return pack_weight(
+        call,
+        _upload(target, stored),
+        format=matrix.format,
+        group_size=matrix.group_size,
+        out_features=matrix.shape[0],
+        in_features=matrix.shape[1],
+        layout=matrix.layout,
+    )

@@ -38,8 +38,8 @@ class Config:
     def flag(self, key: str, default: bool | None = None) -> bool:
         return bool(self._get(key, default, (bool,), "true or false"))
 
-    def number(self, key: str) -> float:
-        value = self._get(key, None, (int, float), "a number")
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default, (int, float), "a number")
         if not abs(value) <= sys.float_info.max:
             raise ValueError(f"{self.label(key)} must be finite, not {value}")
         return float(value)
@@ -49,6 +49,11 @@ class Config:
         check_range(self.label(key), value, low, high)
         if value != int(value):
             raise ValueError(f"{self.label(key)} must be an integer, not {value}")
+        return int(value)
+
+    def among(self, key: str, supported: Collection[int], default: int | None = None) -> int:
+        value = self._get(key, default, (int, float), "an integer")
+        check_choice(f"{self.label(key)} is not supported: it", value, supported)
         return int(value)
 
     def width(self, key: str) -> int:
@@ -79,3 +84,16 @@ class Config:
 def read_config(files: Files, file: str) -> Config:
     path = files.fetch(file)
     return Config(read_object(path), f"{path}: ")
+
+
+def find_config(files: Files, file: str) -> Config | None:
+    try:
+        return read_config(files, file)
+    except FileNotFoundError:
+        return None
+
+
+def read_model_configs(files: Files) -> tuple[Config, Config]:
+    """The language model's config, and the whole model's, in which it may be nested."""
+    outer = read_config(files, "config.json")
+    return outer.section("text_config") if "text_config" in outer else outer, outer

@@ -8,16 +8,8 @@ from twinmoe._checkpoints.tensors import Tensors
 _MODEL = "|".join(map(re.escape, MODEL_NAMES))
 _IN_BLOCK = re.compile(
     rf"(?P<prefix>(?:{_MODEL})layers\.(?P<layer>\d+)\.(?:{'|'.join(BLOCK_NAMES)}))\."
-    r"(?P<routed>experts\.|gate\.)?"
+    r"(?P<routed>(?:experts|gate|router)\.)?"
 )
-
-# What a tensor that no reader claimed would do, by a part of its name.
-_FEATURES = {
-    "shared_expert_gate": "a gated shared expert is not supported",
-    "g_idx": "act-order is not supported",
-    "zero_point": "zero points are not supported",
-    ".bias": "biases are not supported",
-}
 
 
 def _describe(layers: list[int]) -> str:
@@ -51,15 +43,7 @@ def find_block(tensors: Tensors, layer: int | None) -> tuple[int, str]:
     return layer, prefix
 
 
-def find_projections(names: list[str], module: str) -> tuple[str, str, str]:
-    """How the gate, up and down projections are spelled among the names under `module`."""
-    parts = {part for name in names if name.startswith(f"{module}.") for part in name.split(".")}
+def find_projections(tensors: Tensors, module: str) -> tuple[str, str, str]:
+    """How the gate, up and down projections are spelled under `module`."""
+    parts = {part for name in tensors.under(module) for part in name.split(".")}
     return max(PROJECTION_NAMES, key=lambda spelling: len(parts.intersection(spelling)))
-
-
-def refuse_unclaimed(tensors: Tensors, names: list[str]) -> None:
-    for name in names:
-        if name not in tensors.claimed:
-            causes = (cause for part, cause in _FEATURES.items() if part in name)
-            cause = next(causes, "the config does not account for it")
-            raise ValueError(f"{tensors.origin}: tensor {name} cannot be applied: {cause}")

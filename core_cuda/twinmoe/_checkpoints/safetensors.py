@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,6 +20,7 @@ _LENGTH_BYTES = 8
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -40,15 +42,16 @@ class Tensor:
     def label(self) -> str:
         return f"{self.path}: {self.name}"
 
-    def read_into(self, out: NDArray[Any]) -> None:
-        """`out` is contiguous, with the tensor's shape and dtype."""
-        remaining = out.reshape(-1).view(np.uint8).data
-        with self.path.open("rb", buffering=0) as file:
-            file.seek(self.start)
-            while remaining:
-                if not (count := file.readinto(remaining)):
+    def read_bytes(self, offset: int, out: NDArray[np.uint8]) -> None:
+        """Not mapped, since a mapped file that shrinks ends the process."""
+        file, done = os.open(self.path, os.O_RDONLY), 0
+        try:
+            while done < len(out):
+                if not (count := os.preadv(file, [out.data[done:]], self.start + offset + done)):
                     raise ValueError(f"{self.path} is truncated: it ends within {self.name}")
-                remaining = remaining[count:]
+                done += count
+        finally:
+            os.close(file)
 
 
 def _are_sizes(values: object) -> bool:

@@ -1,18 +1,30 @@
-"""What a dialect returns: arrays in stored form, described but not yet read."""
+"""Arrays that are described but not yet read."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmoe._packing import Stored
+from twinmoe._checkpoints.safetensors import Tensor
 from twinmoe._specs import Spec
+
+E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
+_BAND_BYTES = 2**20  # a strided copy from this much stays in the cache
+
+# By dtype: the size in bytes, and the lowest bit pattern that is not finite.
+_NOT_FINITE = {
+    "float32": (4, 0x7F800000),
+    "bfloat16": (2, 0x7F80),
+    "float16": (2, 0x7C00),
+    E4M3: (1, 0x7F),
+    E8M0: (1, 0xFF),
+}
 
 
 class Source(Protocol):
-    """A tensor as it lies on disk, or a dialect's conversion of one."""
-
     @property
     def label(self) -> str: ...
 
@@ -23,38 +35,106 @@ class Source(Protocol):
         """Fills a contiguous array of `spec`. Called from several threads."""
 
 
-class Matrix(NamedTuple):
-    """One projection of one expert."""
-
-    format: str
-    group_size: int | None
-    stored: Stored[Source]
-
-
-@dataclass(frozen=True)
-class Finite:
-    """A source in which NaN and Inf are errors."""
-
-    source: Source
-
-    @property
-    def label(self) -> str:
-        return self.source.label
-
-    @property
-    def spec(self) -> Spec:
-        return self.source.spec
-
-    def read_into(self, out: NDArray[Any]) -> None:
-        self.source.read_into(out)
-        # np.isfinite on 16-bit floats is slower than the read; testing the exponent bits is not.
-        bits = f"u{out.itemsize}"
-        exponent = np.array(np.inf, out.dtype).view(bits)
-        if (out.view(bits) & exponent).max() == exponent:
-            raise ValueError(f"{self.label} holds NaN or Inf")
-
-
 def read(source: Source) -> NDArray[Any]:
     out = np.empty(*source.spec)
     source.read_into(out)
     return out
+
+
+def _is_finite(array: NDArray[Any], dtype: str) -> bool:
+    """np.isfinite on narrow floats is slower than the read; two integer maxima are not."""
+    size, lowest = _NOT_FINITE[dtype]
+    flat, sign = array.reshape(-1), 1 << (8 * size - 1)
+    positive, negative = (int(flat.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
+    return positive < lowest and negative < (sign | lowest)
+
+
+@dataclass(frozen=True)
+class View:
+    """Part of a tensor on disk, as a NumPy view is of an array. `offset` and `strides` are bytes.
+
+    `holds` is what its bytes mean, whatever dtype they are handed over in. If that is a float,
+    NaN and Inf are errors.
+    """
+
+    tensor: Tensor
+    spec: Spec
+    offset: int
+    strides: tuple[int, ...]
+    holds: str
+
+    @staticmethod
+    def of(tensor: Tensor) -> "View":
+        return View(tensor, tensor.spec, 0, (), tensor.spec.dtype).reshape(*tensor.spec)
+
+    @property
+    def label(self) -> str:
+        return self.tensor.label
+
+    def reshape(self, shape: tuple[int, ...], dtype: str | None = None) -> "View":
+        """The same bytes, which must be contiguous, in another shape and dtype."""
+        spec = Spec(shape, dtype or self.spec.dtype)
+        size = np.dtype(spec.dtype).itemsize
+        strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return replace(self, spec=spec, strides=strides)
+
+    def entry(self, index: int) -> "View":
+        spec = Spec(self.spec.shape[1:], self.spec.dtype)
+        offset = self.offset + index * self.strides[0]
+        return replace(self, spec=spec, offset=offset, strides=self.strides[1:])
+
+    def window(self, axis: int, span: slice) -> "View":
+        shape, strides = list(self.spec.shape), list(self.strides)
+        taken = range(shape[axis])[span]
+        offset = self.offset + taken.start * strides[axis]
+        shape[axis], strides[axis] = len(taken), strides[axis] * taken.step
+        spec = Spec(tuple(shape), self.spec.dtype)
+        return replace(self, spec=spec, offset=offset, strides=tuple(strides))
+
+    def transpose(self) -> "View":
+        spec = Spec(self.spec.shape[::-1], self.spec.dtype)
+        return replace(self, spec=spec, strides=self.strides[::-1])
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        if self.strides == out.strides or out.size <= 1:
+            self.tensor.read_bytes(self.offset, out.reshape(-1).view(np.uint8))
+        else:
+            self._gather(out.view(f"u{out.itemsize}"))
+        if self.holds in _NOT_FINITE and not _is_finite(out, self.holds):
+            raise ValueError(f"{self.label} holds NaN or Inf")
+
+    def _gather(self, out: NDArray[Any]) -> None:
+        strides = self.strides
+        if strides[0] < strides[-1]:
+            out, strides = out.T, strides[::-1]  # so that bands follow the file's order
+        step = max(_BAND_BYTES // strides[0], 1)
+        for start in range(0, len(out), step):
+            band = out[start : start + step]
+            last = sum((n - 1) * stride for n, stride in zip(band.shape, strides, strict=True))
+            data = np.empty(last + out.itemsize, np.uint8)
+            self.tensor.read_bytes(self.offset + start * strides[0], data)
+            band[...] = np.ndarray(band.shape, out.dtype, data, strides=strides)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A small array that NumPy makes. What `compute` returns is broadcast and cast to `spec`."""
+
+    label: str
+    spec: Spec
+    compute: Callable[[], Any]
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        out[...] = self.compute()
+
+
+def take(source: Source, axis: int, indices: NDArray[Any]) -> Source:
+    shape = (*source.spec.shape[:axis], len(indices), *source.spec.shape[axis + 1 :])
+    spec = Spec(shape, source.spec.dtype)
+    return Computed(source.label, spec, lambda: read(source).take(indices, axis))
+
+
+def window(source: Source, axis: int, span: slice) -> Source:
+    if isinstance(source, View):
+        return source.window(axis, span)
+    return take(source, axis, np.arange(source.spec.shape[axis])[span])

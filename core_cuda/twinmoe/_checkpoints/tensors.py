@@ -1,10 +1,13 @@
 """A checkpoint's tensors by name, whether in one file or spread over shards."""
 
-from collections.abc import Collection
+from bisect import bisect_left
+from collections.abc import Collection, Iterable
+from functools import cached_property
 from pathlib import Path
 
 from twinmoe._checkpoints.files import Files, read_object, stays_inside
 from twinmoe._checkpoints.safetensors import Tensor, read_header
+from twinmoe._checkpoints.sources import View
 from twinmoe._specs import check_choice
 
 _SINGLE = "model.safetensors"
@@ -57,6 +60,14 @@ class Tensors:
     def names(self) -> Collection[str]:
         return self._shard_of.keys()
 
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self._shard_of)
+
+    def under(self, module: str) -> list[str]:
+        names = self._sorted_names  # "/" follows "."
+        return names[bisect_left(names, f"{module}.") : bisect_left(names, f"{module}/")]
+
     def find(self, name: str) -> Tensor:
         if name not in self._shard_of:
             raise ValueError(f"{self.origin}: tensor {name} is missing")
@@ -65,7 +76,7 @@ class Tensors:
             raise ValueError(f"{self.origin}: tensor {name} is missing from its shard {file}")
         return header[name]
 
-    def claim(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> Tensor:
+    def claim(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> View:
         """The tensor, if it has the shape that the config implies."""
         tensor = self.find(name)
         check_choice(f"{tensor.label}'s dtype", tensor.spec.dtype, dtypes)
@@ -75,4 +86,12 @@ class Tensors:
                 f"{list(shape)}"
             )
         self.claimed.add(name)
-        return tensor
+        return View.of(tensor)
+
+    def refuse_unclaimed(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.claimed:
+                raise ValueError(
+                    f"{self.origin}: tensor {name} cannot be applied: the config does not account "
+                    "for it"
+                )

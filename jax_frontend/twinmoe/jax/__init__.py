@@ -7,7 +7,7 @@ from twinmoe import _layer, _packing, _quantizing
 from twinmoe._weights import Block, Experts, Router, Weight
 from twinmoe.jax import _arguments
 from twinmoe.jax._binding import call as _call
-from twinmoe.jax._load import load_block
+from twinmoe.jax._load import load_block, load_weight
 
 __all__ = [
     "Block",
@@ -17,6 +17,7 @@ __all__ = [
     "dequantize",
     "linear",
     "load_block",
+    "load_weight",
     "moe",
     "moe_block",
     "quantize_experts",

@@ -1,17 +1,20 @@
 """Loads checkpoints into JAX arrays."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
 import jax
 import jax.numpy as jnp
 from twinmoe import _loading
-from twinmoe._weights import Block
+from twinmoe._weights import Block, Weight
 from twinmoe.jax._binding import call
+
+Loaded = TypeVar("Loaded")
 
 
 def _find_device(device: Any) -> Any:
@@ -61,11 +64,23 @@ class Target:
         return updated.block_until_ready()
 
 
+def _load(device: Any, load: Callable[..., Loaded], *arguments: object) -> Loaded:
+    # Loading reuses its host buffers, so it must run now even if the caller is being traced.
+    with jax.core.eval_context(), ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(None))  # under a mesh, packing would span its devices
+        return load(call, Target(device), *arguments)
+
+
 def load_block(
     path: str | os.PathLike[str],
     layer: int,
     device: Any = None,
     shard: tuple[int, int] | None = None,
+    *,
+    tensor_shard: tuple[int, int] | None = None,
+    quantize: str | None = None,
+    group_size: int | None = None,
 ) -> Block[jax.Array]:
     """Loads one MoE layer of a safetensors checkpoint.
 
@@ -75,9 +90,18 @@ def load_block(
         device: a jax.Device, a name such as "cuda:1", or a GPU index. None is the default device.
         shard: (rank, world) loads only that rank's consecutive E / world experts. The router and
             the shared expert stay whole.
+        tensor_shard: (rank, world) loads that rank's I / world channels of each expert, and of the
+            shared one. The ranks' outputs sum to the whole layer's.
+        quantize: a format of `quantize_experts`, for the routed experts of a plain checkpoint.
+        group_size: goes with `quantize`, as in `quantize_experts`.
     """
-    # Loading reuses its host buffers, so it must run now even if the caller is being traced.
-    with jax.core.eval_context(), ExitStack() as stack:
-        if not jax.sharding.get_abstract_mesh().empty:
-            stack.enter_context(jax.set_mesh(None))  # under a mesh, packing would span its devices
-        return _loading.load_block(call, Target(device), path, layer, shard)
+    options = shard, tensor_shard, quantize, group_size
+    return _load(device, _loading.load_block, path, layer, *options)
+
+
+def load_weight(path: str | os.PathLike[str], name: str, device: Any = None) -> Weight[jax.Array]:
+    """Loads one dense layer, with its bias, for `linear`.
+
+    `name` is the module's, such as "model.layers.0.self_attn.q_proj".
+    """
+    return _load(device, _loading.load_weight, path, name)

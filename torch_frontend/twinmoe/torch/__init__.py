@@ -18,6 +18,7 @@ __all__ = [
     "dequantize",
     "linear",
     "load_block",
+    "load_weight",
     "moe",
     "moe_block",
     "quantize_experts",
@@ -28,6 +29,7 @@ __all__ = [
 _pytrees.register()
 
 load_block = _pytrees.with_static_shapes(_load.load_block)
+load_weight = _pytrees.with_static_shapes(_load.load_weight)
 
 
 def route(x: _Tensor, router: Router[_Tensor]) -> tuple[_Tensor, _Tensor]:

@@ -1,17 +1,19 @@
 """Loads checkpoints into torch tensors."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 import torch
 from twinmoe import _loading
-from twinmoe._weights import Block
+from twinmoe._weights import Block, Weight
 from twinmoe.torch._binding import call
 
 Device = torch.device | str | int | None
+Loaded = TypeVar("Loaded")
 
 
 def _find_device(device: Device) -> torch.device:
@@ -46,11 +48,23 @@ class Target:
         return whole
 
 
+def _load(device: Device, load: Callable[..., Loaded], *arguments: object) -> Loaded:
+    target = Target(device)
+    loaded = load(call, target, *arguments)
+    if target.device.type == "cuda":
+        torch.cuda.current_stream(target.device).synchronize()  # any stream may use the result
+    return loaded
+
+
 def load_block(
     path: str | os.PathLike[str],
     layer: int,
     device: Device = None,
     shard: tuple[int, int] | None = None,
+    *,
+    tensor_shard: tuple[int, int] | None = None,
+    quantize: str | None = None,
+    group_size: int | None = None,
 ) -> Block[torch.Tensor]:
     """Loads one MoE layer of a safetensors checkpoint.
 
@@ -60,9 +74,20 @@ def load_block(
         device: a torch.device, a name such as "cuda:1", or a GPU index. None is the default device.
         shard: (rank, world) loads only that rank's consecutive E / world experts. The router and
             the shared expert stay whole.
+        tensor_shard: (rank, world) loads that rank's I / world channels of each expert, and of the
+            shared one. The ranks' outputs sum to the whole layer's.
+        quantize: a format of `quantize_experts`, for the routed experts of a plain checkpoint.
+        group_size: goes with `quantize`, as in `quantize_experts`.
     """
-    target = Target(device)
-    block = _loading.load_block(call, target, path, layer, shard)
-    if target.device.type == "cuda":
-        torch.cuda.current_stream(target.device).synchronize()  # any stream may use the block
-    return block
+    options = shard, tensor_shard, quantize, group_size
+    return _load(device, _loading.load_block, path, layer, *options)
+
+
+def load_weight(
+    path: str | os.PathLike[str], name: str, device: Device = None
+) -> Weight[torch.Tensor]:
+    """Loads one dense layer, with its bias, for `linear`.
+
+    `name` is the module's, such as "model.layers.0.self_attn.q_proj".
+    """
+    return _load(device, _loading.load_weight, path, name)

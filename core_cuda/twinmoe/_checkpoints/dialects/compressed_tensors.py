@@ -1,17 +1,22 @@
-"""compressed-tensors, as llm-compressor writes it. Its packed int4 is our stored form already."""
+"""compressed-tensors, as llm-compressor writes it."""
 
 import re
 
 from twinmoe._checkpoints.config import Config
-from twinmoe._checkpoints.dialects import unquantized
-from twinmoe._checkpoints.sources import Finite, Matrix, read
+from twinmoe._checkpoints.matrix import (
+    Matrix,
+    Shape,
+    claim_codes,
+    read_group_size,
+    read_order,
+    unpack_zeros,
+)
+from twinmoe._checkpoints.minifloats import Block, find_fp8, find_mxfp4, find_nvfp4, read_block
+from twinmoe._checkpoints.sources import read
 from twinmoe._checkpoints.tensors import Tensors
-from twinmoe._formats import FORMATS, MAX_WIDTH, count_groups
+from twinmoe._formats import count_groups
 from twinmoe._packing import Stored
-from twinmoe._specs import FLOAT_DTYPES, check_choice
-
-# Activations keep their 16 bits, so what was calibrated for quantizing them goes unused.
-_ACTIVATION_TENSORS = ("input_scale", "input_zero_point", "input_global_scale")
+from twinmoe._specs import FLOAT_DTYPES
 
 
 def _closeness(group: Config, module: str) -> int:
@@ -41,50 +46,79 @@ def _find_group(settings: Config, module: str) -> Config:
     return groups[0]
 
 
-def _check_scheme(settings: Config, group: Config) -> None:
+def _read_block(weights: Config, strategies: tuple[str, ...]) -> Block:
+    implied = "group" if "group_size" in weights else "tensor"
+    strategy = weights.choice("strategy", strategies, implied)
+    if strategy == "block":
+        return read_block(weights, "block_structure")
+    if strategy == "tensor":
+        return None, None
+    return 1, read_group_size(weights) if strategy == "group" else None
+
+
+def _integers(weights: Config, tensors: Tensors, module: str, shape: Shape | None) -> Matrix:
+    weights.choice("type", ("int",), "int")
+    bits = weights.among("num_bits", (4, 8))
+    _, group_size = _read_block(weights, ("group", "channel"))
+    codes, shape = claim_codes(tensors, f"{module}.weight_packed", shape, ("int32",), 32 // bits)
+    rows, groups = shape[0], count_groups(shape[1], group_size)
+    scales = tensors.claim(f"{module}.weight_scale", (rows, groups), FLOAT_DTYPES)
+    format, zeros, order = f"int{bits}", None, None
+    if not weights.flag("symmetric", True):
+        name = f"{module}.weight_zero_point"
+        words = tensors.claim(name, (rows * bits // 32, groups), ("int32",))
+        format, zeros = f"{format}_asym", unpack_zeros(words, bits)
+    # "weight" and "static" change only the order of calibration, not what is stored.
+    reordered = str(weights.values.get("actorder")).strip().lower() in ("group", "dynamic", "true")
+    if reordered or f"{module}.weight_g_idx" in tensors.names:
+        order = read_order(tensors, f"{module}.weight_g_idx", shape[1], group_size)
+    return Matrix(format, group_size, shape, Stored(codes, scales, zeros), order=order)
+
+
+def _check_floats(weights: Config, bits: int) -> None:
+    weights.choice("type", ("float",))
+    weights.among("num_bits", (bits,))
+    if not weights.flag("symmetric", True):
+        raise ValueError(f"{weights.label('symmetric')} is false, which floats do not support")
+
+
+def _fp8(weights: Config, tensors: Tensors, module: str, shape: Shape | None) -> Matrix:
+    _check_floats(weights, 8)
+    block = _read_block(weights, ("tensor", "channel", "group", "block"))
+    return find_fp8(tensors, module, shape, "weight_scale", block)
+
+
+def _nvfp4(weights: Config, tensors: Tensors, module: str, shape: Shape | None) -> Matrix:
+    _check_floats(weights, 4)
+    weights.among("group_size", (16,))
+    return find_nvfp4(tensors, module, shape, "weight_packed", "weight_global_scale", divides=True)
+
+
+def _mxfp4(weights: Config, tensors: Tensors, module: str, shape: Shape | None) -> Matrix:
+    _check_floats(weights, 4)
+    weights.among("group_size", (32,))
+    return find_mxfp4(tensors, module, shape)
+
+
+_LAYOUTS = {
+    "pack-quantized": _integers,
+    "float-quantized": _fp8,
+    "naive-quantized": _fp8,  # its name where activations are not quantized
+    "nvfp4-pack-quantized": _nvfp4,
+    "mxfp4-pack-quantized": _mxfp4,
+}
+
+
+def find_matrix(settings: Config, tensors: Tensors, module: str, shape: Shape | None) -> Matrix:
     if settings.values.get("sparsity_config"):
         settings.section("sparsity_config").choice("format", ("dense",))
     settings.refuse("moe_sparsity_config", "sparsity")
-    group.refuse("output_activations", "quantized outputs")
-    (group if "format" in group else settings).choice("format", ("pack-quantized",))
-    weights = group.section("weights")
-    weights.choice("type", ("int",), "int")
-    bits = weights.integer("num_bits", 1, 64)
-    check_choice(f"{weights.label('num_bits')} is not supported: it", bits, (4,))
-    if not weights.flag("symmetric", True):
-        raise ValueError(f"{weights.label('symmetric')} is false: zero points are not supported")
-    # "weight" and "static" change only the order of calibration, not what is stored.
-    if str(weights.values.get("actorder")).strip().lower() not in ("weight", "static"):
-        weights.refuse("actorder", "act-order (g_idx)")
-
-
-def _group_size(weights: Config) -> int | None:
-    implied = "channel" if weights.values.get("group_size") == -1 else "group"
-    if weights.choice("strategy", ("group", "channel"), implied) == "channel":
-        return None
-    size = weights.integer("group_size", 1, MAX_WIDTH)
-    supported = [size for size in FORMATS["int4"].group_sizes if size]
-    check_choice(f"{weights.label('group_size')} is not supported: it", size, supported)
-    return size
-
-
-def find_matrix(settings: Config, tensors: Tensors, module: str, shape: tuple[int, int]) -> Matrix:
-    settings.refuse("transform_config", "a transform of the weights")
-    if unquantized.holds(tensors, module):
-        return unquantized.find_matrix(tensors, module, shape)
     group = _find_group(settings, module)
-    _check_scheme(settings, group)
-    group_size = _group_size(group.section("weights"))
-    kind, (rows, columns) = FORMATS["int4"], shape
-    codes = tensors.claim(
-        f"{module}.weight_packed", (rows, columns // kind.per_element), kind.code_dtypes
-    )
-    scales = tensors.claim(
-        f"{module}.weight_scale", (rows, count_groups(columns, group_size)), FLOAT_DTYPES
-    )
+    group.refuse("output_activations", "quantized outputs")
+    layout = (group if "format" in group else settings).choice("format", _LAYOUTS)
+    matrix = _LAYOUTS[layout](group.section("weights"), tensors, module, shape)
     if f"{module}.weight_shape" in tensors.names:
         note = tensors.claim(f"{module}.weight_shape", (2,), ("int64", "int32"))
-        if (noted := read(note).tolist()) != [rows, columns]:
-            raise ValueError(f"{note.label} is {noted}, but the config implies {list(shape)}")
-    tensors.claimed.update(f"{module}.{name}" for name in _ACTIVATION_TENSORS)
-    return Matrix("int4", group_size, Stored(codes, Finite(scales)))
+        if (noted := read(note).tolist()) != list(matrix.shape):
+            raise ValueError(f"{note.label} is {noted}, but the weight is {list(matrix.shape)}")
+    return matrix

@@ -1,0 +1,27 @@
+"""Describes one dense layer, of any model."""
+
+from dataclasses import replace
+
+from twinmoe._checkpoints.config import read_model_configs
+from twinmoe._checkpoints.dialects import Reader
+from twinmoe._checkpoints.experts import settle_format, to_stored
+from twinmoe._checkpoints.files import Location, open_files
+from twinmoe._checkpoints.matrix import Matrix
+
+
+def find_weight(path: Location, name: str) -> Matrix:
+    """Its `stored` is ready to pack."""
+    files = open_files(path)
+    reader = Reader(files, *read_model_configs(files))
+    tensors = reader.tensors
+    if name in tensors.names:
+        raise ValueError(
+            f"name must be a module, such as {name.rpartition('.')[0]!r}, not a tensor"
+        )
+    if not tensors.under(name):
+        raise ValueError(f"{tensors.origin} has no module {name}")
+    matrix = reader.find_matrix(name, None)
+    tensors.refuse_unclaimed(tensors.under(name))
+    format, centred = settle_format([matrix])
+    stored = to_stored(matrix, centred, [] if matrix.order is None else [matrix])
+    return replace(matrix, format=format, stored=stored)

@@ -1,0 +1,77 @@
+"""GPTQ, as AutoGPTQ, GPTQModel and auto-round write it."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from twinmoe._checkpoints.config import Config, find_config
+from twinmoe._checkpoints.files import Files
+from twinmoe._checkpoints.matrix import (
+    Matrix,
+    Shape,
+    claim_codes,
+    read_group_size,
+    read_order,
+    unpack_zeros,
+)
+from twinmoe._checkpoints.sources import read
+from twinmoe._checkpoints.tensors import Tensors
+from twinmoe._formats import count_groups
+from twinmoe._packing import Stored
+from twinmoe._specs import FLOAT_DTYPES
+
+_VERSION_KEYS = "checkpoint_format", "format"
+_VERSIONS = "gptq", "gptq_v2"
+
+
+def complete(settings: Config, files: Files) -> Config:
+    """The version may be in quantize_config.json alone, and no tensor tells the two apart."""
+    if any(key in settings for key in _VERSION_KEYS):
+        return settings
+    side = find_config(files, "quantize_config.json")
+    found = {key: side.choice(key, _VERSIONS) for key in _VERSION_KEYS if side and key in side}
+    return replace(settings, values=settings.values | found)
+
+
+def _override(settings: Config, module: str) -> Config:
+    """`dynamic` gives the modules that match a pattern settings of their own."""
+    if "dynamic" not in settings:
+        return settings
+    dynamic = settings.section("dynamic")
+    for key in dynamic.values:
+        try:
+            if not key.startswith("-:") and re.match(key.removeprefix("+:"), module):
+                return replace(settings, values=settings.values | dynamic.section(key).values)
+        except re.error as error:
+            raise ValueError(f"{settings.label('dynamic')} holds a bad pattern: {error}") from None
+    return settings
+
+
+def find_matrix(settings: Config, tensors: Tensors, module: str, shape: Shape | None) -> Matrix:
+    settings = _override(settings, module)
+    settings.refuse("is_marlin_format", "Marlin's layout")
+    settings.refuse("rotation", "a transform of the weights")
+    settings.refuse("adapter", "an adapter")
+    version, *others = [
+        settings.choice(key, _VERSIONS) for key in _VERSION_KEYS if key in settings
+    ] or ["gptq"]
+    if others not in ([], [version]):
+        raise ValueError(f"{settings.label(' and '.join(_VERSION_KEYS))} disagree")
+    bits, group_size = settings.among("bits", (4, 8)), read_group_size(settings)
+
+    codes, shape = claim_codes(tensors, f"{module}.qweight", shape, ("int32",), 32 // bits, "gptq")
+    rows, groups = shape[0], count_groups(shape[1], group_size)
+    scales = tensors.claim(f"{module}.scales", (groups, rows), FLOAT_DTYPES)
+    words = tensors.claim(f"{module}.qzeros", (groups, rows * bits // 32), ("int32",))
+    order = None
+    if settings.flag("desc_act", False) or f"{module}.g_idx" in tensors.names:
+        order = read_order(tensors, f"{module}.g_idx", shape[1], group_size)
+
+    # Version 1 takes one from each field by subtracting from the whole word, so that a zero point
+    # of 0 borrows from its neighbour.
+    ones = 0xFFFFFFFF // (2**bits - 1)
+    taken = ones if version == "gptq" else 0
+    centred = bool((read(words).view(np.uint32) == (ones << (bits - 1)) - taken).all())
+    stored = Stored(codes, scales.transpose(), unpack_zeros(words.transpose(), bits, add=taken))
+    return Matrix(f"int{bits}_asym", group_size, shape, stored, "gptq", order, centred)

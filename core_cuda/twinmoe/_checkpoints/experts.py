@@ -1,0 +1,119 @@
+"""Settles the one form in which all of a layer's experts are packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinmoe._checkpoints.matrix import Matrix
+from twinmoe._checkpoints.sources import Computed, Source
+from twinmoe._packing import Stored
+from twinmoe._specs import Spec
+
+# The gate if there is one, up and down.
+Projections = list[Stored[Source]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoredExperts:
+    """Each expert's arrays, and the options of `pack_experts`.
+
+    Attributes:
+        quantize: the arrays are plain weights, still to be quantized to `format`.
+        down_groups: which of the groups that quantizing gives down to keep.
+    """
+
+    projections: list[Projections]
+    format: str
+    group_size: int | None
+    layout: str
+    hidden_size: int
+    intermediate_size: int
+    hidden_act: str
+    clamp: float | None
+    down_group_size: int | None = None
+    sliced: bool = False
+    quantize: bool = False
+    down_groups: NDArray[np.int32] | None = None
+
+
+def _check_alike(matrix: Matrix, model: Matrix, same_shape: bool) -> None:
+    if (matrix.format, matrix.group_size) != (model.format, model.group_size):
+        raise ValueError(
+            f"{matrix.stored.codes.label} is {matrix.format} with group size {matrix.group_size}, "
+            f"but others are {model.format} with {model.group_size}; mixing is not supported"
+        )
+    if same_shape and (matrix.stored.bias is None) != (model.stored.bias is None):
+        lacking, having = (model, matrix) if matrix.stored.bias else (matrix, model)
+        assert having.stored.bias
+        raise ValueError(
+            f"{lacking.stored.codes.label}'s bias is missing, though there is "
+            f"{having.stored.bias.label}"
+        )
+    pairs = list(zip(matrix.stored, model.stored, strict=True))
+    for source, other in pairs if same_shape else pairs[:1]:
+        if source and other and source.spec.dtype != other.spec.dtype:
+            raise ValueError(
+                f"{source.label} is {source.spec.dtype}, but others are {other.spec.dtype}; "
+                "mixing is not supported"
+            )
+
+
+def settle_format(matrices: Sequence[Matrix]) -> tuple[str, bool]:
+    """The format, and whether it does without the zero points that are stored."""
+    centred = all(matrix.centred for matrix in matrices)
+    return matrices[0].format.removesuffix("_asym" if centred else ""), centred
+
+
+def to_stored(matrix: Matrix, centred: bool, ordered: Sequence[Matrix]) -> Stored[Source]:
+    """The matrix's arrays, with the orders of the `ordered` matrices."""
+    columns = matrix.shape[1]
+
+    def orders() -> list[NDArray[Any]]:
+        return [np.arange(columns) if each.order is None else each.order for each in ordered]
+
+    order = Computed(matrix.stored.codes.label, Spec((len(ordered), columns), "int32"), orders)
+    return matrix.stored._replace(
+        zeros=None if centred else matrix.stored.zeros, order=order if ordered else None
+    )
+
+
+def _same_order(first: Matrix, second: Matrix) -> bool:
+    if first.order is None or second.order is None:
+        return first.order is second.order
+    return np.array_equal(first.order, second.order)
+
+
+def settle(experts: list[list[Matrix]], hidden_act: str, clamp: float | None) -> StoredExperts:
+    """One expert that needs zero points or an order gives them to all."""
+    model, down_model = experts[0][0], experts[0][-1]
+    _check_alike(down_model, model, same_shape=False)
+    for *gate_up, down in experts:
+        for matrix in gate_up:
+            _check_alike(matrix, model, same_shape=True)
+        _check_alike(down, down_model, same_shape=True)
+
+    format, centred = settle_format([matrix for expert in experts for matrix in expert])
+    apart = not all(_same_order(expert[0], expert[-2]) for expert in experts)
+    orders = 2 if apart else int(any(expert[0].order is not None for expert in experts))
+    down_orders = int(any(expert[-1].order is not None for expert in experts))
+    projections = [
+        [
+            to_stored(first, centred, [first, *up][:orders]),
+            *(to_stored(matrix, centred, []) for matrix in up),
+            to_stored(down, centred, [down][:down_orders]),
+        ]
+        for first, *up, down in experts
+    ]
+    return StoredExperts(
+        projections=projections,
+        format=format,
+        group_size=model.group_size,
+        layout=model.layout,
+        hidden_size=model.shape[1],
+        intermediate_size=model.shape[0],
+        hidden_act=hidden_act,
+        clamp=clamp,
+    )

@@ -1,0 +1,118 @@
+"""What a dialect returns for one matrix, and the pieces that dialects build it from."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinmoe._checkpoints.config import Config
+from twinmoe._checkpoints.sources import Computed, Source, read, take
+from twinmoe._checkpoints.tensors import Tensors
+from twinmoe._formats import FORMATS, MAX_WIDTH, check_width
+from twinmoe._packing import Stored
+from twinmoe._specs import Spec
+
+Shape = tuple[int, int]  # N outputs, K inputs
+GROUP_STEP = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """One projection of one expert, or a dense layer.
+
+    Attributes:
+        stored: its arrays without their expert axis, and as yet without an order.
+        order: the columns sorted by group, unless they are already.
+        centred: every zero point is the middle field, so the symmetric format would do.
+    """
+
+    format: str
+    group_size: int | None
+    shape: Shape
+    stored: Stored[Source]
+    layout: str = "rows"
+    order: NDArray[np.int32] | None = None
+    centred: bool = False
+
+
+def claim_codes(
+    tensors: Tensors,
+    name: str,
+    shape: Shape | None,
+    dtypes: Collection[str],
+    fields: int = 1,
+    layout: str = "rows",
+) -> tuple[Source, Shape]:
+    """Codes with `fields` to an element, and their [N, K], which they decide if `shape` is None."""
+    across, down = (fields, 1) if layout == "awq" else (1, fields)
+    turn = 1 if layout == "rows" else -1
+    if shape is None:
+        tensor = tensors.find(name)
+        if len(tensor.spec.shape) != 2:
+            raise ValueError(f"{tensor.label} has shape {list(tensor.spec.shape)}: not a matrix")
+        rows, columns = tensor.spec.shape[::turn]
+        shape = rows * across, columns * down
+        check_width(f"{tensor.label}'s number of outputs", shape[0])
+        check_width(f"{tensor.label}'s number of inputs", shape[1])
+    codes = tensors.claim(name, (shape[0] // across, shape[1] // down)[::turn], dtypes)
+    if np.dtype(codes.spec.dtype).itemsize == 1:
+        codes = codes.reshape((shape[0], codes.spec.shape[1] // 4), "int32")
+    return codes, shape
+
+
+def read_group_size(settings: Config, key: str = "group_size") -> int | None:
+    """-1 stands for whole rows."""
+    size = settings.integer(key, -1, MAX_WIDTH)
+    if size != -1 and (size == 0 or size % GROUP_STEP):
+        raise ValueError(
+            f"{settings.label(key)} is not supported: it must be a multiple of {GROUP_STEP}, "
+            f"not {size}"
+        )
+    return None if size == -1 else size
+
+
+def largest_group(format: str, multiple: int) -> int:
+    """The format's largest group size that divides `multiple`."""
+    return max(size for size in FORMATS[format].group_sizes if size and multiple % size == 0)
+
+
+def take_groups(stored: Stored[Source], groups: NDArray[Any]) -> Stored[Source]:
+    return stored._replace(
+        scales=stored.scales and take(stored.scales, 1, groups),
+        zeros=stored.zeros and take(stored.zeros, 1, groups),
+    )
+
+
+def unpack_zeros(words: Source, bits: int, fields: Sequence[int] = (), add: int = 0) -> Source:
+    """Zero points packed along N in int32 [N * bits / 32, groups], to uint8 [N, groups].
+
+    `fields` says which field holds each row of a word, and `add` is added to whole words first.
+    """
+    shifts = np.array(fields or range(32 // bits), np.uint32)[:, None] * np.uint32(bits)
+    count, groups = words.spec.shape
+
+    def unpack() -> NDArray[np.uint8]:
+        whole = read(words).view(np.uint32) + np.uint32(add)
+        low: NDArray[np.uint8] = (whole[:, None] >> shifts).astype(np.uint8)
+        return low.reshape(-1, groups) & np.uint8(2**bits - 1)
+
+    return Computed(words.label, Spec((count * len(shifts), groups), "uint8"), unpack)
+
+
+def read_order(
+    tensors: Tensors, name: str, columns: int, group_size: int | None
+) -> NDArray[np.int32] | None:
+    """`Matrix.order`, from the tensor that gives each column's group."""
+    source = tensors.claim(name, (columns,), ("int32", "int64"))
+    groups, plain = read(source), np.arange(columns) // (group_size or columns)
+    if np.array_equal(groups, plain):
+        return None
+    order = np.argsort(groups.astype(np.uint16), kind="stable")  # 16 bits get a radix sort
+    if not np.array_equal(groups[order], plain):
+        raise ValueError(
+            f"{source.label} must give each of the groups 0 to {plain[-1]} "
+            f"{group_size or columns} columns, and the last what remains"
+        )
+    return order.astype(np.int32)

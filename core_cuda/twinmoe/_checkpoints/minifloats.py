@@ -1,0 +1,100 @@
+"""FP8 and FP4 matrices, which the dialects store alike under different names."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinmoe._checkpoints.config import Config
+from twinmoe._checkpoints.matrix import GROUP_STEP, Matrix, Shape, claim_codes
+from twinmoe._checkpoints.sources import E4M3, E8M0, Computed, Source, View, read
+from twinmoe._checkpoints.tensors import Tensors
+from twinmoe._formats import MAX_WIDTH, ceil_div
+from twinmoe._packing import Stored
+from twinmoe._specs import FLOAT_DTYPES, Spec
+
+# A calibrated global scale is the largest weight over 2688. Far above this, three projections in
+# a row overflow float32.
+MAX_GLOBAL_SCALE = 2.0**16
+
+# The rows and the columns that share a scale, None being all.
+Block = tuple[int | None, int | None]
+
+
+def read_block(settings: Config, key: str) -> Block:
+    match settings.values.get(key):
+        case [int(rows), int(columns)] if (
+            min(rows, columns) > 0 and max(rows, columns) <= MAX_WIDTH and columns % GROUP_STEP == 0
+        ):
+            return rows, columns
+    raise ValueError(
+        f"{settings.label(key)} must be [rows, columns], the columns a multiple of {GROUP_STEP}, "
+        f"not {settings.values.get(key)!r:.60}"
+    )
+
+
+def _claim_grid(tensors: Tensors, name: str, grid: Shape, dtypes: tuple[str, ...]) -> View:
+    """Tools differ on whether they keep trailing axes of size one."""
+    found = tensors.find(name).spec.shape
+    short = found == grid[: len(found)] and math.prod(found) == math.prod(grid)
+    return tensors.claim(name, found if short else grid, dtypes).reshape(grid)
+
+
+def as_e8m0(scales: View) -> View:
+    return replace(scales, spec=Spec(scales.spec.shape, "uint8"), holds=E8M0)
+
+
+def find_fp8(
+    tensors: Tensors, module: str, shape: Shape | None, scale: str, block: Block, e8m0: bool = False
+) -> Matrix:
+    """With `e8m0`, scales may also be stored as exponent bytes."""
+    codes, shape = claim_codes(tensors, f"{module}.weight", shape, (E4M3,))
+    height, width = block[0] or shape[0], block[1] or shape[1]
+    grid = ceil_div(shape[0], height), ceil_div(shape[1], width)
+    dtypes = (*FLOAT_DTYPES, E8M0, *(["uint8"] if e8m0 else []))
+    stored = _claim_grid(tensors, f"{module}.{scale}", grid, dtypes)
+    dtype = stored.spec.dtype
+    if dtype not in FLOAT_DTYPES:
+        stored, dtype = as_e8m0(stored).reshape(grid, E8M0), "float32"
+    rows = np.arange(shape[0]) // height
+
+    def spread() -> NDArray[Any]:
+        return read(stored).astype(dtype, copy=False).take(rows, 0)
+
+    scales = Computed(stored.label, Spec((shape[0], grid[1]), dtype), spread)
+    format = "fp8_tensor" if block[0] is None else "fp8" if block[0] == 1 else "fp8_block"
+    return Matrix(format, block[1], shape, Stored[Source](codes, scales))
+
+
+def _global_scales(stored: View, divides: bool) -> Source:
+    def pair() -> tuple[float, float]:
+        value = float(read(stored)[0, 0])
+        multiplier, divisor = (1.0, value) if divides else (value, 1.0)
+        if abs(multiplier) > MAX_GLOBAL_SCALE * abs(divisor):
+            raise ValueError(
+                f"{stored.label} is {value:g}, which would {'divide' if divides else 'multiply'} "
+                "the weights out of range; was this module calibrated?"
+            )
+        return multiplier, divisor
+
+    return Computed(stored.label, Spec((1, 2), "float32"), pair)
+
+
+def find_nvfp4(
+    tensors: Tensors, module: str, shape: Shape | None, weight: str, scale: str, divides: bool
+) -> Matrix:
+    """`scale` names the global scale, which `divides` or else multiplies."""
+    codes, shape = claim_codes(tensors, f"{module}.{weight}", shape, ("uint8",), 2)
+    grid = shape[0], shape[1] // 16
+    scales = tensors.claim(f"{module}.weight_scale", grid, (E4M3,)).reshape(grid, "uint8")
+    overall = _claim_grid(tensors, f"{module}.{scale}", (1, 1), FLOAT_DTYPES)
+    return Matrix("nvfp4", 16, shape, Stored(codes, scales, None, _global_scales(overall, divides)))
+
+
+def find_mxfp4(tensors: Tensors, module: str, shape: Shape | None) -> Matrix:
+    codes, shape = claim_codes(tensors, f"{module}.weight_packed", shape, ("uint8",), 2)
+    grid = shape[0], ceil_div(shape[1], 32)
+    scales = tensors.claim(f"{module}.weight_scale", grid, ("uint8", E8M0))
+    return Matrix("mxfp4", 32, shape, Stored(codes, as_e8m0(scales)))
