@@ -14,7 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness import HOST, Torch
-from layers import round_int4, spread, store_int4
+from recipes import quantize
+from storage import decode
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LAYER = 12
@@ -53,10 +54,10 @@ def main():
     arrays = {"x": x, "ids": ids.astype(np.int32), "weights": routing, "y": y}
     quantized = HOST.dequantize(HOST.quantize_experts(*weights, "int4", GROUP_SIZE))
     for name, weight, values in zip(("gate", "up", "down"), weights, quantized, strict=True):
-        steps, scales = round_int4(weight, GROUP_SIZE)
+        stored = quantize(weight, "int4", GROUP_SIZE)
         # What is saved is exactly what `quantize_experts` makes of the original weights.
-        assert np.array_equal(steps * spread(scales, GROUP_SIZE, steps.shape[-1]), values)
-        arrays |= {f"{name}_codes": store_int4(steps), f"{name}_scales": scales.view(np.uint16)}
+        assert np.array_equal(decode(stored, "int4", GROUP_SIZE), values)
+        arrays |= {f"{name}_codes": stored.codes, f"{name}_scales": stored.scales.view(np.uint16)}
     folder.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(folder / "layer.npz", group_size=GROUP_SIZE, **arrays)
     print(f"Saved layer {LAYER} with {len(x)} tokens to {folder}")

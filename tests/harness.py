@@ -1,7 +1,8 @@
 """Every back end behind one interface, which takes and returns NumPy arrays.
 
 `torch-*` and `jax-*` go through the public functions. `guarded-*` run the native library directly,
-on poisoned buffers between guard bytes. `emulated` runs the CUDA kernels' source on the CPU.
+on poisoned buffers between guard bytes. `emulated` runs the CUDA kernels' source on the CPU,
+and `emulated-hopper` does so as on a GPU that has wgmma.
 """
 
 import dataclasses
@@ -58,13 +59,13 @@ def assert_same_bits(got, want):
         np.testing.assert_array_equal(a.view(bits), b.view(bits))
 
 
-def assert_close(got, want, note=""):
-    """Holds [T, H] outputs to the error of narrowing three times.
+def assert_close(got, want, note="", narrowings=3):
+    """Holds [T, H] outputs to the error of narrowing so many times.
 
     Narrowing the activations, each expert's output and their sum gives about 0.75 of a unit
     roundoff in all: 0.29% in bfloat16 and 0.036% in float16. A single row scatters more.
     """
-    roundoff = float(ml_dtypes.finfo(got.dtype).eps) / 2
+    roundoff = float(ml_dtypes.finfo(got.dtype).eps) / 2 * math.sqrt(narrowings / 3)
     rows = oracle.relative_error(got, want, axis=-1)
     wrong = np.flatnonzero(~(rows <= 2 * roundoff))
     assert not wrong.size, f"{wrong.size} wrong rows {wrong[:8]}, errors {rows[wrong[:8]]} {note}"
@@ -74,7 +75,7 @@ def assert_close(got, want, note=""):
 
 
 class Backend:
-    """The public functions and `pack_experts`. Subclasses say how arrays get there and back."""
+    """The public functions and the packers. Subclasses say how arrays get there and back."""
 
     array_type = np.ndarray
 
@@ -93,6 +94,9 @@ class Backend:
 
     def pack_experts(self, *args, **kwargs):
         return self.run(_packing.pack_experts, self.call, *args, **kwargs)
+
+    def pack_weight(self, *args, **kwargs):
+        return self.run(_packing.pack_weight, self.call, *args, **kwargs)
 
 
 class Core(Backend):
@@ -217,11 +221,11 @@ HOST = Core(host_call)
 
 
 def make_backend(name):
-    if name == "emulated":
+    if name.startswith("emulated"):
         import emulator
 
         # Few enough to be quick, and odd so that the work rarely divides evenly.
-        emulator.set_sm_count(3)
+        emulator.set_sm_count(3, hopper=name == "emulated-hopper")
         return Core(emulator.call)
     kind, device = name.split("-")
     return {"torch": Torch, "jax": Jax, "guarded": guarded}[kind](device)
@@ -231,7 +235,7 @@ def backend_params(*kinds):
     """Each kind on each of its devices."""
     params = []
     for kind in kinds:
-        if kind == "emulated":
+        if kind.startswith("emulated"):
             params.append(kind)
         else:
             params += [f"{kind}-cpu", pytest.param(f"{kind}-cuda", marks=pytest.mark.gpu)]
@@ -241,3 +245,7 @@ def backend_params(*kinds):
 def only(*kinds):
     """Chooses a test's back ends: JAX compiles for each new shape, and the emulator is slow."""
     return pytest.mark.parametrize("backend", backend_params(*kinds), indirect=True)
+
+
+every_kernel = only("guarded", "emulated", "emulated-hopper")
+each_dtype = pytest.mark.parametrize("dtype", ACTIVATION_DTYPES)

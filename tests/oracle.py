@@ -1,5 +1,7 @@
 """The reference: NumPy float64 on unpacked weights. It shares no code with twinmoe."""
 
+import math
+
 import numpy as np
 
 
@@ -16,28 +18,51 @@ def _best_first(scores):
     return np.argsort(-scores, axis=-1, kind="stable")
 
 
-def expert(x, gate, up, down):
-    """One SwiGLU expert: gate and up are [I, H], down is [H, I]."""
-    x = _wide(x)
-    gated = x @ _wide(gate).T
-    return (gated * _sigmoid(gated) * (x @ _wide(up).T)) @ _wide(down).T
+def _gelu_tanh(z):
+    return z / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)))
 
 
-def moe(x, gate, up, down, ids, weights):
+_erf = np.vectorize(math.erf, otypes=[float])
+
+ACTIVATIONS = {
+    "silu": lambda gate, up: gate * _sigmoid(gate) * up,
+    "gelu": lambda gate, up: gate / 2 * (1 + _erf(gate / math.sqrt(2))) * up,
+    "gelu_tanh": lambda gate, up: _gelu_tanh(gate) * up,
+    "swiglu_oai": lambda gate, up: gate * _sigmoid(1.702 * gate) * (up + 1),
+    "relu2": lambda gate, up: np.maximum(up, 0) ** 2,
+}
+
+
+def linear(x, weight, bias=None):
+    y = _wide(x) @ _wide(weight).T
+    return y if bias is None else y + _wide(bias)
+
+
+def expert(x, gate, up, down, biases=(None,) * 3, hidden_act="silu", clamp=None):
+    """One expert: gate (or None) and up are [I, H], down is [H, I]."""
+    gated = None if gate is None else linear(x, gate, biases[0])
+    raised = linear(x, up, biases[1])
+    if clamp is not None:
+        gated, raised = gated.clip(max=clamp), raised.clip(-clamp, clamp)
+    return linear(ACTIVATIONS[hidden_act](gated, raised), down, biases[2])
+
+
+def moe(x, gate, up, down, ids, weights, biases=(None,) * 3, weight_inputs=False, **options):
     """The weighted sum of each token's experts. An id outside [0, E) contributes nothing."""
     x, ids, weights = _wide(x), np.asarray(ids), _wide(weights)
-    y = np.zeros_like(x)
-    for e in np.unique(ids[(ids >= 0) & (ids < len(gate))]):
-        chosen = ids == e
-        tokens = chosen.any(axis=1)
-        share = np.where(chosen, weights, 0.0).sum(axis=1, keepdims=True)
-        y[tokens] += share[tokens] * expert(x[tokens], gate[e], up[e], down[e])
-    return y
+    outputs = np.zeros((*ids.shape, x.shape[1]))
+    for e in np.unique(ids[(ids >= 0) & (ids < len(up))]):
+        slots = np.nonzero(ids == e)
+        share = weights[slots][:, None]
+        before, after = (share, 1) if weight_inputs else (1, share)
+        own = [None if array is None else array[e] for array in (gate, up, down, *biases)]
+        outputs[slots] = after * expert(before * x[slots[0]], *own[:3], own[3:], **options)
+    return outputs.sum(axis=1)
 
 
-def scores(x, weight, scoring="softmax"):
+def scores(x, weight, scoring="softmax", bias=None):
     """Every expert's score for every token, [T, E]."""
-    logits = _wide(x) @ _wide(weight).T
+    logits = linear(x, weight, bias)
     if scoring == "sigmoid":
         return _sigmoid(logits)
     assert scoring == "softmax", scoring
@@ -55,13 +80,16 @@ def route(
     top_groups=1,
     renormalize=True,
     scaling_factor=1.0,
+    bias=None,
+    group_scoring="top2",
 ):
     """Each token's experts, best first, and their weights. The options are those of `Router`."""
-    plain = scores(x, weight, scoring)
+    plain = scores(x, weight, scoring, bias)
     biased = plain if selection_bias is None else plain + _wide(selection_bias)
     tokens, experts = plain.shape
     grouped = biased.reshape(tokens, num_groups, experts // num_groups).copy()
-    ratings = np.sort(grouped, axis=2)[:, :, -2:].sum(axis=2)
+    rated = {"top2": 2, "max": 1}[group_scoring]
+    ratings = np.sort(grouped, axis=2)[:, :, -rated:].sum(axis=2)
     grouped[np.arange(tokens)[:, None], _best_first(ratings)[:, top_groups:]] = -np.inf
     ids = _best_first(grouped.reshape(tokens, experts))[:, :top_k]
     weights = np.take_along_axis(plain, ids, axis=1)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from harness import ACTIVATION_DTYPES, FLOAT_DTYPES, Torch, assert_same_bits, only, tree_map
-from layers import Scheme, random_layer
+from harness import FLOAT_DTYPES, Torch, assert_same_bits, each_dtype, only, tree_map
+from layers import KERNELS, Scheme, full_block, random_dense, random_layer
 from twinmoe import Block, Router
 
 
@@ -48,7 +48,7 @@ def test_token_alone_or_in_a_batch(backend):
 
 
 @only("torch")
-@pytest.mark.parametrize("dtype", ACTIVATION_DTYPES)
+@each_dtype
 @pytest.mark.parametrize("group_size", [32, 128, None])
 def test_layer_is_batch_invariant_across_tiles(backend, dtype, group_size):
     layer = random_layer(8, 1024, 272, Scheme(group_size=group_size))
@@ -57,6 +57,37 @@ def test_layer_is_batch_invariant_across_tiles(backend, dtype, group_size):
         lambda t: backend.moe(x[t], layer.experts, ids[t], weights[t], batch_invariant=True),
         len(x),
         [1, 2, 8, 9, 30, 70, 150, 300],
+    )
+
+
+@only("torch")
+@each_dtype
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_every_format_is_batch_invariant_across_tiles(backend, scheme, dtype):
+    layer = random_layer(3, 592, 144, scheme, bias="float32", hidden_act="swiglu_oai")
+    x, ids, weights = layer.inputs(230, 2, dtype)
+    check_batch_invariance(
+        lambda t: backend.moe(x[t], layer.experts, ids[t], weights[t], batch_invariant=True),
+        len(x),
+        [1, 8, 9, 16, 17, 60, 150],
+    )
+
+
+@only("torch", "emulated", "emulated-hopper")
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_linear_is_batch_invariant(backend, scheme):
+    dense = random_dense(80, 336, scheme, bias="float32")
+    x = dense.inputs(70, "float16")
+    check_batch_invariance(
+        lambda t: backend.linear(x[t], dense.weight, batch_invariant=True), len(x), [1, 12, 20]
+    )
+
+
+@only("torch", "emulated-hopper")
+def test_block_with_every_option_is_batch_invariant(backend):
+    block, x = full_block(4, 208, 80), random_dense(16, 208).inputs(70)
+    check_batch_invariance(
+        lambda t: backend.moe_block(x[t], block, batch_invariant=True), len(x), [1, 14, 30]
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness import only, tree_map
-from layers import random_layer
+from layers import INT4_ASYM, NVFP4, random_dense, random_layer
 from twinmoe import Block, Router
 
 pytestmark = only("torch", "jax")
@@ -17,6 +17,7 @@ X, IDS, WEIGHTS = LAYER.inputs(5, 2)
 GATE, UP, DOWN = LAYER.values
 ROUTER = Router(weight=GATE[:, 0], top_k=2)
 BLOCK = Block(router=ROUTER, experts=EXPERTS)
+WEIGHT = random_dense(32, 64).weight
 
 
 def check_all(function, good, cases):
@@ -46,15 +47,21 @@ def test_moe(backend):
         ({"weights": WEIGHTS.astype(np.float64)}, TypeError, "^weights must have dtype"),
         ({"weights": WEIGHTS[:, :1]}, ValueError, "^weights must have shape"),
         ({"experts": BLOCK}, TypeError, "^experts must be of type Experts, not Block"),
+        ({"experts": WEIGHT}, TypeError, "^experts must be of type Experts, not Weight"),
+        ({"experts": replace(EXPERTS, clamp=0.0)}, ValueError, "^clamp must be None or a positive"),
+        ({"experts": replace(EXPERTS, clamp="7")}, TypeError, "^clamp must be of type"),
+        ({"experts": replace(EXPERTS, weight_inputs=1)}, TypeError, "^weight_inputs must be of"),
         ({"activations": "int3"}, ValueError, "^activations .*'int3'"),
     ]
     check_all(backend.moe, {"x": X, "experts": EXPERTS, "ids": IDS, "weights": WEIGHTS}, cases)
 
 
 def test_experts_that_contradict_themselves(backend):
-    def with_down(**arrays):
-        return replace(EXPERTS, _down=replace(EXPERTS._down, **arrays))
+    def with_down(experts=EXPERTS, **arrays):
+        return replace(experts, _down=replace(experts._down, **arrays))
 
+    asym = random_layer(8, 64, 32, INT4_ASYM, bias="float32", act_order="all").experts
+    nvfp4 = random_layer(8, 64, 32, NVFP4).experts
     cases = [
         (tree_map(lambda a: a[0], EXPERTS), ValueError, "^experts must hold one layer"),
         (tree_map(lambda a: a[None], EXPERTS), ValueError, "^experts must hold one layer"),
@@ -62,7 +69,17 @@ def test_experts_that_contradict_themselves(backend):
         (with_down(codes=EXPERTS._down.codes.view("f4")), TypeError, "^experts.* codes .*dtype"),
         (with_down(scales=EXPERTS._down.scales[:4]), ValueError, "^experts.* scales .*shape"),
         (with_down(scales=None), ValueError, "^experts.* must have scales"),
-        (replace(EXPERTS, group_size=64), ValueError, "^experts.* scales .*shape"),
+        (with_down(group_size=16), ValueError, "^group_size for int4"),
+        (with_down(group_size=64), ValueError, "^experts.* scales .*shape"),
+        (with_down(zeros=asym._down.zeros), ValueError, "^experts.* must have no zero points"),
+        (with_down(asym, zeros=None), ValueError, "^experts.* must have zero points in int4_asym"),
+        (with_down(asym, zeros=asym._down.scales), TypeError, "^experts.* zero points .*dtype"),
+        (with_down(asym, bias=asym._down.bias[:4]), ValueError, "^experts.* bias .*shape"),
+        (with_down(asym, order=asym._down.order[:4]), ValueError, "^experts.* order .*shape"),
+        (with_down(nvfp4, global_scales=None), ValueError, "^experts.* must have global scales"),
+        (replace(nvfp4, format="mxfp4"), ValueError, "^group_size for mxfp4"),
+        (replace(EXPERTS, format="int8"), ValueError, "^experts.* codes .*shape"),
+        (replace(EXPERTS, hidden_act="tanh"), ValueError, "^hidden_act .*'tanh'"),
         (replace(EXPERTS, hidden_size=128), ValueError, "^experts.* codes .*shape"),
         (replace(EXPERTS, format="int3"), ValueError, "^format .*'int3'"),
     ]
@@ -80,6 +97,9 @@ def test_route(backend):
         ({"weight": None}, TypeError, "^router.weight must"),
         ({"selection_bias": np.zeros(7, np.float32)}, ValueError, "^router.selection_bias .*shape"),
         ({"selection_bias": np.zeros(8, np.int32)}, TypeError, "^router.selection_bias .*dtype"),
+        ({"bias": np.zeros(7, np.float32)}, ValueError, "^router.bias .*shape"),
+        ({"bias": np.zeros(8, np.int32)}, TypeError, "^router.bias .*dtype"),
+        ({"group_scoring": "sum"}, ValueError, "^router.group_scoring .*'sum'"),
         ({"top_k": 0}, ValueError, "^router.top_k"),
         ({"top_k": 9}, ValueError, "^router.top_k must be from 1 to 8, not 9"),
         ({"top_k": 3, "num_groups": 4}, ValueError, "^router.top_k must be from 1 to 2"),
@@ -103,13 +123,17 @@ def test_route(backend):
 
 
 def test_moe_block(backend):
+    gate, shared = GATE[0, :1], {"shared": tree_map(lambda a: a[:1], EXPERTS)}
     changes = [
         ({"router": None}, TypeError, "^block.router must"),
         ({"experts": None}, TypeError, "^block.experts must"),
         ({"experts": tree_map(lambda a: a[:4], EXPERTS)}, ValueError, "^block.experts holds 4"),
         ({"shared": GATE}, TypeError, "^block.shared must"),
         ({"shared": EXPERTS}, ValueError, "^block.shared must hold 1 expert"),
-        ({"shared": random_layer(1, 128, 32).experts}, ValueError, "^x must have shape|shared"),
+        ({"shared": random_layer(1, 128, 32).experts}, ValueError, "^block.shared takes 128"),
+        ({"shared_gate": gate}, ValueError, "^block.shared_gate .* needs block.shared"),
+        ({"shared_gate": gate[0], **shared}, ValueError, r"^block.shared_gate must be \[1, 64\]"),
+        ({"shared_gate": gate.astype(np.int32), **shared}, TypeError, "must have dtype .*int32"),
     ]
     cases = [
         ({"block": EXPERTS}, TypeError, "^block must be of type Block"),
@@ -121,10 +145,27 @@ def test_moe_block(backend):
 
 
 def test_quantize_experts(backend):
+    bias = UP[:, :, 0]
     cases = [
         ({"format": "int3"}, ValueError, "^format .*'int3'"),
         ({"format": "unquantized", "group_size": None}, ValueError, "^format"),
-        ({"group_size": 48}, ValueError, "^group_size must be 32, 64, 128 or None, not 48"),
+        ({"group_size": 48}, ValueError, "^group_size for int4 must be None, 32, .*, not 48"),
+        ({"format": "nvfp4"}, ValueError, "^group_size for nvfp4 must be 16, not 32"),
+        ({"format": "fp8_tensor"}, ValueError, "^group_size for fp8_tensor must be None"),
+        ({"hidden_act": "tanh"}, ValueError, "^hidden_act .*'tanh'"),
+        ({"hidden_act": "relu2"}, ValueError, "^gate must be None for hidden_act 'relu2'"),
+        ({"gate": None}, ValueError, "^gate must be given for hidden_act 'silu'"),
+        ({"gate": None, "hidden_act": "relu2", "clamp": 7}, ValueError, "^clamp must be None for"),
+        *(({"clamp": c}, ValueError, "^clamp must be") for c in (0, -1, np.inf, np.nan)),
+        *(({"clamp": c}, TypeError, "^clamp must be a number") for c in (True, "7")),
+        ({"weight_inputs": 1}, TypeError, "^weight_inputs must be of type bool"),
+        ({"gate_bias": bias}, ValueError, "^gate_bias must be given if"),
+        ({"up_bias": bias}, ValueError, "^gate_bias must be given if"),
+        ({"gate_bias": bias, "up_bias": bias[:, :16]}, ValueError, "^up_bias must have shape"),
+        ({"gate_bias": bias.astype("f2"), "up_bias": bias}, TypeError, "^gate_bias must have dt"),
+        ({"down_bias": bias}, ValueError, r"^down_bias must have shape \[8, 64\]"),
+        ({"down_bias": [1.0]}, TypeError, "^down_bias must"),
+        ({"up": None}, TypeError, "^up must"),
         ({"group_size": -1}, ValueError, "^group_size"),
         ({"gate": [1.0]}, TypeError, "^gate must"),
         ({"gate": GATE[0]}, ValueError, "^gate must have shape"),
@@ -139,3 +180,38 @@ def test_quantize_experts(backend):
     ]
     good = {"gate": GATE, "up": UP, "down": DOWN, "format": "int4", "group_size": 32}
     check_all(backend.quantize_experts, good, cases)
+
+
+def test_quantize_weight(backend):
+    cases = [
+        ({"format": "unquantized"}, ValueError, "^format"),
+        ({"group_size": 64}, ValueError, "^group_size for mxfp4 must be 32, not 64"),
+        ({"weight": None}, TypeError, "^weight must"),
+        ({"weight": GATE}, ValueError, r"^weight must have shape \[N, K\]"),
+        ({"weight": GATE[0].astype(np.int32)}, TypeError, "^weight must have dtype"),
+        ({"weight": GATE[0, :24]}, ValueError, "^N, axis 0 of weight, must be a multiple of 16"),
+        ({"weight": GATE[0, :, :24]}, ValueError, "^K, axis 1 of weight, must be a multiple of 16"),
+        ({"bias": GATE[0, 0]}, ValueError, r"^bias must have shape \[32\]"),
+        ({"bias": np.zeros(32, np.int32)}, TypeError, "^bias must have dtype"),
+        ({"bias": 1.0}, TypeError, "^bias must"),
+    ]
+    check_all(backend.quantize_weight, {"weight": GATE[0], "format": "mxfp4"}, cases)
+
+
+def test_linear(backend):
+    weights = [
+        (tree_map(lambda a: a[None], WEIGHT), ValueError, "^weight"),
+        (tree_map(lambda a: a[[0, 0]], WEIGHT), ValueError, "^weight"),
+        (replace(WEIGHT, in_features=128), ValueError, "^weight's codes .*shape"),
+        (replace(WEIGHT, out_features=24), ValueError, "^weight.out_features must be a multiple"),
+    ]
+    cases = [
+        ({"x": X.astype(np.float32)}, TypeError, "^x must have dtype"),
+        ({"x": X[:, :32]}, ValueError, r"^x must have shape \[T, 64\], not \[5, 32\]"),
+        ({"x": X[None]}, ValueError, "^x must have shape"),
+        ({"weight": EXPERTS}, TypeError, "^weight must be of type Weight, not Experts"),
+        ({"weight": GATE[0]}, TypeError, "^weight must be of type Weight"),
+        ({"batch_invariant": 1}, TypeError, "^batch_invariant must be of type bool"),
+        *(({"weight": weight}, *rest) for weight, *rest in weights),
+    ]
+    check_all(backend.linear, {"x": X, "weight": WEIGHT}, cases)

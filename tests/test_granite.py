@@ -8,7 +8,7 @@ import pytest
 
 import oracle
 from harness import ACTIVATION_DTYPES, assert_close, only
-from layers import load_int4, spread
+from storage import spread, to_fields
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def granite():
     unrounded = np.array([-7.501, -7.499, *range(-6, 7), 7.499], np.float32)
     values, weights = [], []
     for name in ("gate", "up", "down"):
-        steps = load_int4(saved[f"{name}_codes"])
+        steps = to_fields(saved[f"{name}_codes"], 4).astype(np.int8) - 8
         scales = saved[f"{name}_scales"].view("bfloat16")
         scales = spread(scales, int(saved["group_size"]), steps.shape[-1])
         values.append(steps * scales)

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import oracle
-from harness import Torch, assert_close, only
-from layers import load_int4, random_layer, spread
+from harness import Torch, assert_close, only, tree_map
+from layers import random_layer
+from storage import decode
 from twinmoe import Block, Router, _packing
 
 gpu = pytest.mark.gpu
@@ -25,7 +26,7 @@ class Matrices:
     """Random int4 matrices in stored form. Indexing brings one expert's values to the host."""
 
     def __init__(self, backend, experts, rows, columns, group_size):
-        self.backend, self.columns, self.group_size = backend, columns, group_size
+        self.backend, self.group_size = backend, group_size
         shape = experts, rows, columns // 2
         codes = torch.empty(shape, dtype=torch.uint8, device=backend.device).random_(0, 256)
         shape = experts, rows, -(-columns // (group_size or columns))
@@ -37,8 +38,8 @@ class Matrices:
         return len(self.stored.codes)
 
     def __getitem__(self, expert):
-        codes, scales = (self.backend.get(array[int(expert)]) for array in self.stored)
-        return load_int4(codes) * spread(scales, self.group_size, self.columns)
+        own = tree_map(lambda a: self.backend.get(a[int(expert)]), self.stored, torch.Tensor)
+        return decode(own, "int4", self.group_size)
 
 
 def check(device, sizes, group_size, dtype, top_k, token_counts, pool=64, used=None):

@@ -1,40 +1,30 @@
-"""The expert layer against the oracle, across formats, sizes and magnitudes."""
+"""The expert layer against the oracle, across sizes and magnitudes."""
 
 import numpy as np
 import pytest
 
 import oracle
-from harness import ACTIVATION_DTYPES, FLOAT_DTYPES, assert_close, assert_same_bits, only, spec_of
-from layers import INT4, SCHEMES, Scheme, random_layer
+from harness import (
+    FLOAT_DTYPES,
+    assert_close,
+    assert_same_bits,
+    each_dtype,
+    every_kernel,
+    only,
+    spec_of,
+)
+from layers import INT4, NVFP4, Scheme, random_layer
 from twinmoe import Block, Router
-
-each_dtype = pytest.mark.parametrize("dtype", ACTIVATION_DTYPES)
-
-
-def check(backend, layer, x, ids, weights, **options):
-    y = backend.moe(x, layer.experts, ids, weights, **options)
-    assert spec_of(y) == spec_of(x)
-    assert_close(y, layer.expected(x, ids, weights), f"at T={len(x)}")
 
 
 @each_dtype
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_layer(backend, dtype, batch_invariant):
     layer = random_layer(4, 192, 128)
-    check(backend, layer, *layer.inputs(19, 2, dtype), batch_invariant=batch_invariant)
+    layer.check(backend, *layer.inputs(19, 2, dtype), batch_invariant=batch_invariant)
 
 
-@only("torch", "emulated")
-@each_dtype
-@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_every_scheme_in_every_tile(backend, scheme, dtype):
-    """With one expert the tile follows T. Both projections end in a short group."""
-    layer = random_layer(1, 208, 144, scheme)
-    for tokens in (5, 13, 27, 43):
-        check(backend, layer, *layer.inputs(tokens, 1, dtype))
-
-
-@only("torch", "emulated")
+@every_kernel
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "group_size"),
     [
@@ -53,8 +43,9 @@ def test_every_scheme_in_every_tile(backend, scheme, dtype):
 )
 def test_awkward_sizes(backend, hidden, intermediate, group_size):
     layer = random_layer(2, hidden, intermediate, Scheme(group_size=group_size))
-    check(backend, layer, *layer.inputs(3, 2, "bfloat16"))
-    check(backend, layer, *layer.inputs(20, 1, "float16"))
+    layer.check(backend, *layer.inputs(3, 2, "bfloat16"))
+    layer.check(backend, *layer.inputs(20, 1, "float16"))
+    layer.check(backend, *layer.inputs(20, 2, "bfloat16"))
 
 
 @only("torch")
@@ -63,7 +54,7 @@ def test_awkward_sizes(backend, hidden, intermediate, group_size):
 def test_long_sums(backend, hidden, intermediate, dtype):
     layer = random_layer(2, hidden, intermediate, Scheme(group_size=128))
     for tokens in (1, 40):
-        check(backend, layer, *layer.inputs(tokens, 2, dtype))
+        layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
 @only("torch", "emulated")
@@ -72,7 +63,7 @@ def test_many_experts(backend, experts, top_k):
     layer = random_layer(experts, 64, 32)
     x, ids, weights = layer.inputs(3, top_k)
     ids[0, 0], ids[-1, -1] = experts - 1, 0
-    check(backend, layer, x, ids, weights)
+    layer.check(backend, x, ids, weights)
 
 
 @only("torch")
@@ -81,10 +72,10 @@ def test_many_experts(backend, experts, top_k):
 )
 def test_many_experts_at_once(backend, experts, top_k, tokens):
     layer = random_layer(experts, 64, 32)
-    check(backend, layer, *layer.inputs(tokens, top_k))
+    layer.check(backend, *layer.inputs(tokens, top_k))
 
 
-@only("torch", "emulated")
+@every_kernel
 @each_dtype
 @pytest.mark.parametrize(
     ("scale_dtype", "gains", "x_size", "weight_size"),
@@ -105,7 +96,9 @@ def test_scaling_is_float32(backend, scale_dtype, gains, x_size, weight_size, dt
     """Only x, the activations and the weighted outputs are in the range of float16."""
     layer = random_layer(2, 128, 128, Scheme(dtype=scale_dtype), gains)
     x, ids, weights = layer.inputs(6, 2, "float32")
-    check(backend, layer, (x * x_size).astype(dtype), ids, weights * np.float32(weight_size))
+    x, weights = (x * x_size).astype(dtype), weights * np.float32(weight_size)
+    for rows in np.arange(6), np.arange(24) % 6:
+        layer.check(backend, x[rows], ids[rows], weights[rows])
 
 
 @only("torch", "emulated")
@@ -114,7 +107,7 @@ def test_inputs_with_a_large_mean(backend, dtype):
     """Removing the codes' offset after the sum would lose this to cancellation."""
     layer = random_layer(2, 1024, 64, Scheme(group_size=None), (0.01, 0.01, 1))
     x, ids, weights = layer.inputs(4, 2, "float32")
-    check(backend, layer, (x + 100).astype(dtype), ids, weights)
+    layer.check(backend, (x + 100).astype(dtype), ids, weights)
 
 
 @each_dtype
@@ -128,16 +121,23 @@ def test_no_tokens(backend, dtype):
     assert_same_bits(backend.moe_block(x, block), x)
 
 
-def check_block(backend, shared_scheme, dtype, tokens):
+def check_block(backend, shared_scheme, dtype, tokens, gated=False):
     layer = random_layer(4, 144, 64)
     shared = shared_scheme and random_layer(1, 144, 80, shared_scheme)
     x = layer.inputs(tokens, 2, dtype)[0]
     weight = np.random.default_rng(1).standard_normal((4, 144), np.float32) / 12
     router = {"weight": weight, "top_k": 2, "scoring": "sigmoid", "scaling_factor": 2.5}
-    block = Block(router=Router(**router), experts=layer.experts, shared=shared and shared.experts)
+    gate = 2 * weight[:1, ::-1].copy() if gated else None
+    block = Block(
+        router=Router(**router),
+        experts=layer.experts,
+        shared=shared and shared.experts,
+        shared_gate=gate,
+    )
     want = layer.expected(x, *oracle.route(x, **router))
     if shared:
-        want += oracle.expert(x, *(matrix[0] for matrix in shared.values))
+        share = oracle.scores(x, gate, "sigmoid") if gated else 1
+        want += share * oracle.expert(x, *(matrix[0] for matrix in shared.values))
     y = backend.moe_block(x, block)
     assert spec_of(y) == spec_of(x)
     assert_close(y, want)
@@ -148,7 +148,29 @@ def test_block(backend, shared):
     check_block(backend, shared, "bfloat16", 11)
 
 
-@only("torch", "emulated")
+@pytest.mark.parametrize("shared", [NVFP4, Scheme("unquantized", None)], ids=str)
+def test_block_with_a_gated_shared_expert(backend, shared):
+    check_block(backend, shared, "bfloat16", 23, gated=True)
+
+
+@every_kernel
+@pytest.mark.parametrize("act_order", [None, "all", "apart"])
+@pytest.mark.parametrize("weight_inputs", [False, True])
+def test_shared_expert_with_every_option(backend, act_order, weight_inputs):
+    """It runs without routing, which the kernels do another way."""
+    options = {"bias": "float16", "hidden_act": "gelu", "clamp": 1.5, "act_order": act_order}
+    layer = random_layer(2, 80, 48, gains=(1, 1, 0.1))
+    shared = random_layer(1, 80, 80, weight_inputs=weight_inputs, **options)
+    router = {"weight": layer.values[0][:, 0], "top_k": 1}
+    block = Block(router=Router(**router), experts=layer.experts, shared=shared.experts)
+    for tokens in 5, 40:
+        x, ids, weights = shared.inputs(tokens, 1)
+        want = layer.expected(x, *oracle.route(x, **router))
+        want += shared.expected(x, ids, np.ones_like(weights))
+        shared.assert_close(backend.moe_block(x, block), want)
+
+
+@every_kernel
 @each_dtype
 @pytest.mark.parametrize("shared_dtype", FLOAT_DTYPES)
 def test_block_with_unquantized_shared_expert(backend, shared_dtype, dtype):

@@ -1,11 +1,13 @@
-"""Packing loses nothing, and `quantize_experts` follows its recipe to the bit."""
+"""Packing loses nothing, from any stored layout, whole or in slices."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-import oracle
-from harness import FLOAT_DTYPES, HOST, assert_close, assert_same_bits, leaves, only
-from layers import FORMATS, INT4, SCHEMES, Scheme, random_layer, round_int4, spread
+from harness import HOST, assert_same_bits, every_kernel, leaves, only
+from layers import INT4, INT4_ASYM, NVFP4, SCHEMES, Scheme, random_dense, random_layer
+from storage import CODINGS, to_layout
 
 
 def check_round_trip(backend, layer):
@@ -14,7 +16,7 @@ def check_round_trip(backend, layer):
     assert_same_bits(backend.dequantize(experts), layer.values)
 
 
-@pytest.mark.parametrize("scheme", [INT4, Scheme("unquantized", None, "float16")], ids=str)
+@pytest.mark.parametrize("scheme", [INT4, NVFP4, Scheme("unquantized", None, "float16")], ids=str)
 def test_round_trip(backend, scheme):
     check_round_trip(backend, random_layer(3, 144, 80, scheme))
 
@@ -22,8 +24,18 @@ def test_round_trip(backend, scheme):
 @only("guarded", "emulated")
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_round_trip_of_every_scheme(backend, scheme):
-    for hidden, intermediate in (16, 16), (128, 64), (208, 144):
+    wide = max(128, scheme.group_size or 0) + 80
+    for hidden, intermediate in (16, 16), (128, 64), (wide, 144):
         check_round_trip(backend, random_layer(2, hidden, intermediate, scheme))
+
+
+@only("guarded", "emulated")
+@pytest.mark.parametrize("act_order", ["down", "up", "all", "apart"])
+@pytest.mark.parametrize("scheme", [INT4_ASYM, Scheme("int8", 32), NVFP4], ids=str)
+def test_round_trip_of_act_order(backend, scheme, act_order):
+    for hidden_act in "silu", "relu2":
+        options = {"bias": "float16", "act_order": act_order, "hidden_act": hidden_act}
+        check_round_trip(backend, random_layer(2, 144, 80, scheme, **options))
 
 
 @only("torch", "emulated")
@@ -39,65 +51,59 @@ def test_packed_size_is_the_stored_size():
     assert {len(a) for a in packed} == {layer.experts.num_experts} == {3}
 
 
-def float_weights(dtype):
-    return tuple(
-        w.astype(dtype) for w in random_layer(2, 208, 80, Scheme("unquantized", None, "f4")).values
-    )
-
-
-def check_recipe(backend, weights, group_size):
-    experts = backend.quantize_experts(*weights, "int4", group_size)
-    assert (experts.format, experts.group_size) == ("int4", group_size)
-    assert_same_bits(experts, HOST.quantize_experts(*weights, "int4", group_size))
-    values = HOST.dequantize(experts)
-    for got, weight in zip(values, weights, strict=True):
-        steps, scales = round_int4(weight, group_size)
-        np.testing.assert_array_equal(got, steps * spread(scales, group_size, weight.shape[-1]))
-    return experts, values
-
-
-def test_quantized_layer(backend):
-    weights = float_weights("bfloat16")
-    experts, values = check_recipe(backend, weights, 32)
-    assert (experts.num_experts, experts.hidden_size, experts.intermediate_size) == (2, 208, 80)
-    # Steps of 2.4 / 7.5 standard deviations leave an error of 9%.
-    assert all(oracle.relative_error(*pair) < 0.1 for pair in zip(values, weights, strict=True))
-    x, ids, routing = random_layer(2, 208, 80).inputs(5, 2)
-    assert_close(backend.moe(x, experts, ids, routing), oracle.moe(x, *values, ids, routing))
+def in_layout(stored, scheme, layout):
+    return stored._replace(codes=to_layout(stored.codes, CODINGS[scheme.format].bits, layout))
 
 
 @only("guarded", "emulated")
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
-@pytest.mark.parametrize("group_size", FORMATS["int4"].group_sizes)
-def test_recipe(backend, dtype, group_size):
-    check_recipe(backend, float_weights(dtype), group_size)
+@pytest.mark.parametrize("layout", ["gptq", "awq"])
+@pytest.mark.parametrize("scheme", [INT4_ASYM, Scheme("int8", 32)], ids=str)
+@pytest.mark.parametrize("act_order", [None, "all", "apart"])
+def test_stored_layouts_pack_the_same(backend, layout, scheme, act_order):
+    layer = random_layer(2, 144, 80, scheme, act_order=act_order)
+    gate, up, down = (in_layout(matrix, scheme, layout) for matrix in layer.ordered)
+    packed = layer.pack(backend, gate=gate, up=up, down=down, layout=layout)
+    assert_same_bits(packed, layer.experts)
+    dense = random_dense(80, 144, scheme, act_order=bool(act_order))
+    packed = dense.pack(backend, stored=in_layout(dense.stored, scheme, layout), layout=layout)
+    assert_same_bits(packed, dense.weight)
 
 
-@only("torch", "emulated")
-def test_halves_round_to_even(backend):
-    weight = np.tile(np.arange(-7.5, 8, dtype=np.float32), (1, 16, 1))
-    _, (gate, _, _) = check_recipe(backend, (weight,) * 3, None)
-    assert gate[0, 0].tolist() == [-8, -6, -6, -4, -4, -2, -2, 0, 0, 2, 2, 4, 4, 6, 6, 7]
+def pack_slice(backend, layer, first, count):
+    """96 channels from `first` on in down's order, all but `count` of them idle."""
+    down, places = layer.stored[2], first + np.arange(96)
+    order = np.tile(np.arange(192, dtype=np.int32), (3, 1, 1)) if down.order is None else down.order
+    picks = np.where(np.arange(96) < count, order[..., places], -1)
+    groups = places[::32] // layer.scheme.group_size
+    by_group = {
+        n: a[..., groups] for n in ("scales", "zeros") if (a := getattr(down, n)) is not None
+    }
+    down = down._replace(order=picks, **by_group)
+    sliced = layer.pack(backend, down=down, intermediate_size=96, down_group_size=32, sliced=True)
+    return sliced, picks[:, 0, :count]
 
 
-@only("torch", "emulated")
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
-def test_zero_and_extreme_groups(backend, dtype):
-    gate, up, down = (w.astype(np.float32) for w in float_weights(dtype))
-    gate[0, 0, :32] = gate[1] = down[0, :, 64:] = 0
-    # Scales that narrow to zero, to subnormals and to large numbers.
-    factors = (1e-6, 1e-4, 2e5) if dtype == "float16" else (1e-40, 1e-38, 1e38)
-    up[0, :3] *= np.array(factors, np.float32)[:, None]
-    _, values = check_recipe(backend, tuple(w.astype(dtype) for w in (gate, up, down)), 32)
-    assert all(np.isfinite(v).all() for v in values)
-    assert not values[0][1].any()
+@every_kernel
+@pytest.mark.parametrize("scheme", [INT4_ASYM, Scheme("int8", 128)], ids=str)
+@pytest.mark.parametrize("act_order", [None, "all", "apart"])
+def test_slices_that_cut_a_group(backend, scheme, act_order):
+    layer = random_layer(3, 144, 192, scheme, bias="float32", act_order=act_order)
+    for first, count, tokens in (0, 96, 5), (96, 96, 40), (32, 75, 40):
+        experts, picks = pack_slice(backend, layer, first, count)
+        assert_same_bits(experts, pack_slice(HOST, layer, first, count)[0])
+        gate, up, down = backend.dequantize(experts)
+        for got, whole in zip(
+            (gate, up, down.swapaxes(1, 2)),
+            (*layer.values[:2], layer.values[2].swapaxes(1, 2)),
+            strict=True,
+        ):
+            assert_same_bits(got[:, :count], np.take_along_axis(whole, picks[..., None], axis=1))
+        assert not gate[:, count:].any()
+        assert not up[:, count:].any()
 
-
-@only("torch", "emulated")
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_weight_that_is_not_finite_spoils_its_group_alone(backend, value):
-    gate, up, down = float_weights("float32")
-    want = HOST.dequantize(HOST.quantize_experts(gate, up, down, "int4", 32))[0]
-    gate[1, 5, 40], want[1, 5, 32:64] = value, np.nan
-    got = backend.dequantize(backend.quantize_experts(gate, up, down, "int4", 32))[0]
-    np.testing.assert_array_equal(np.where(np.isfinite(got), got, np.nan), want)
+        # The whole layer gives the same once down ignores the other channels.
+        kept = np.array([np.isin(np.arange(192), own) for own in picks])
+        part = replace(layer)
+        part.values = *layer.values[:2], layer.values[2] * kept[:, None]
+        x, ids, weights = layer.inputs(tokens, 2)
+        layer.assert_close(backend.moe(x, experts, ids, weights), part.expected(x, ids, weights))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import Jax, Torch, assert_same_bits
-from layers import Scheme, random_layer
+from layers import Scheme, full_block, random_dense, random_layer
 from twinmoe import Block, Router
 
 
@@ -50,11 +50,23 @@ def test_layer(device):
             assert_same_bits(backend.run(function, x, block), want)
 
 
-@pytest.mark.parametrize("group_size", [64, None])
-def test_quantizing(device, group_size):
+def test_every_option(device):
+    torch, jax = Torch(device), Jax(device)
+    block, dense = full_block(4, 208, 80), random_dense(80, 208, bias="float32", act_order=True)
+    x = dense.inputs(70)
+    assert_same_bits(
+        jax.run(jax.jax.jit(jax.module.moe_block), x, block), torch.moe_block(x, block)
+    )
+    assert_same_bits(jax.linear(x, dense.weight), torch.linear(x, dense.weight))
+
+
+@pytest.mark.parametrize(
+    "scheme", [("int4", 64), ("int4", None), ("int8_asym", 32), ("nvfp4", None)], ids=str
+)
+def test_quantizing(device, scheme):
     torch, jax = Torch(device), Jax(device)
     weights = random_layer(2, 144, 80, Scheme("unquantized", None, "float32")).values
-    want = torch.quantize_experts(*weights, "int4", group_size)
+    want = torch.quantize_experts(*weights, *scheme)
     compiled = jax.jax.jit(jax.module.quantize_experts, static_argnums=(3, 4))
-    assert_same_bits(jax.run(compiled, *weights, "int4", group_size), want)
+    assert_same_bits(jax.run(compiled, *weights, *scheme), want)
     assert_same_bits(jax.run(jax.jax.jit(jax.module.dequantize), want), torch.dequantize(want))

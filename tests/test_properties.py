@@ -4,12 +4,11 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from harness import ACTIVATION_DTYPES, FLOAT_DTYPES, assert_close, assert_same_bits, only
+from harness import ACTIVATION_DTYPES, FLOAT_DTYPES, assert_same_bits, every_kernel, only
 from layers import SCHEMES, random_layer
 from test_router import check as check_router
 from test_router import random_inputs
-
-pytestmark = only("guarded", "emulated")
+from twinmoe._formats import HIDDEN_ACTS
 
 seeded = settings(
     derandomize=True,
@@ -22,7 +21,16 @@ seeds = st.integers(0, 2**16)
 # Narrower rows are too short for their error to average out; test_layer.py has some.
 widths = st.integers(3, 17).map(lambda steps: 16 * steps)
 any_layer = st.builds(
-    random_layer, st.integers(1, 6), widths, widths, st.sampled_from(SCHEMES), seed=seeds
+    random_layer,
+    st.integers(1, 6),
+    widths,
+    widths,
+    st.sampled_from(SCHEMES),
+    seed=seeds,
+    bias=st.sampled_from([None, *FLOAT_DTYPES]),
+    act_order=st.sampled_from([None, "down", "up", "all", "apart"]),
+    hidden_act=st.sampled_from(list(HIDDEN_ACTS)),
+    weight_inputs=st.booleans(),
 )
 
 
@@ -39,14 +47,15 @@ def calls(draw):
     return layer, x, ids, rng.uniform(0.1, 1, shape).astype(draw(st.sampled_from(FLOAT_DTYPES)))
 
 
+@every_kernel
 @seeded
 @given(calls(), st.booleans())
 def test_layer_matches_the_oracle(backend, call, batch_invariant):
     layer, x, ids, weights = call
-    y = backend.moe(x, layer.experts, ids, weights, batch_invariant=batch_invariant)
-    assert_close(y, layer.expected(x, ids, weights))
+    layer.check(backend, x, ids, weights, batch_invariant=batch_invariant)
 
 
+@every_kernel
 @settings(seeded, max_examples=10)
 @given(calls(), st.data())
 def test_any_selection_of_tokens_keeps_its_bits(backend, call, data):
@@ -57,12 +66,14 @@ def test_any_selection_of_tokens_keeps_its_bits(backend, call, data):
     assert_same_bits(part, whole[rows])
 
 
+@only("guarded", "emulated")
 @settings(seeded, max_examples=10)
 @given(any_layer)
 def test_packing_is_lossless(backend, layer):
     assert_same_bits(backend.dequantize(layer.pack(backend)), layer.values)
 
 
+@only("guarded", "emulated")
 @seeded
 @given(st.data())
 def test_router_matches_the_oracle(backend, data):
@@ -84,6 +95,8 @@ def test_router_matches_the_oracle(backend, data):
         scoring=data.draw(st.sampled_from(["softmax", "sigmoid"])),
         num_groups=num_groups,
         top_groups=top_groups,
+        group_scoring=data.draw(st.sampled_from(["top2", "max"])),
+        bias=bias[::-1] * 5 if data.draw(st.booleans()) else None,
         renormalize=data.draw(st.booleans()),
         scaling_factor=data.draw(st.floats(0.1, 16)),
         **({"selection_bias": bias} if data.draw(st.booleans()) else {}),

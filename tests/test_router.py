@@ -33,7 +33,7 @@ def check(backend, x, weight, **options):
     # Two experts may change places only where float32 cannot tell their scores apart.
     same = (ids == want_ids).all(axis=1)
     assert np.count_nonzero(~same) <= 1 + len(x) // 100
-    scores = oracle.scores(x[~same], weight, options.get("scoring", "softmax"))
+    scores = oracle.scores(x[~same], weight, options.get("scoring", "softmax"), options.get("bias"))
     scores += options.get("selection_bias", 0)
     got, want = (np.take_along_axis(scores, i[~same], axis=1) for i in (ids, want_ids))
     np.testing.assert_allclose(got, want, rtol=1e-5)
@@ -55,11 +55,13 @@ def route_logits(backend, logits, **options):
     "option",
     [
         {"scoring": "sigmoid"},
+        {"bias": 5 * BIAS},
         {"selection_bias": BIAS},
         {"num_groups": 4, "top_groups": 2},
         {"renormalize": False},
         {"scaling_factor": 2.827},
         {"selection_bias": BIAS, **DEEPSEEK},
+        {"num_groups": 8, "top_groups": 2, "group_scoring": "max"},
     ],
     ids="+".join,
 )
@@ -77,6 +79,7 @@ def test_dtypes(backend, dtype, weight_dtype):
     for tokens in (1, 9, 70):
         x, weight = random_inputs(tokens, 32, 272, dtype, weight_dtype)
         check(backend, x, weight, top_k=6, selection_bias=BIAS.astype(weight_dtype), **DEEPSEEK)
+        check(backend, x, weight, top_k=6, bias=(5 * BIAS).astype(weight_dtype))
 
 
 @only("guarded", "emulated")
@@ -113,9 +116,10 @@ def test_token_counts_at_full_width(backend, weight_dtype):
 def test_large_batch(backend, dtype, weight_dtype):
     """A batch that fills the GPU takes wider tiles, which must give the same bits."""
     x, weight = random_inputs(2100, 72, 272, dtype, weight_dtype)
-    ids, weights = check(backend, x, weight, top_k=4)
+    options = {"top_k": 4, "bias": np.resize(BIAS, 72)}
+    ids, weights = check(backend, x, weight, **options)
     assert_same_bits(
-        backend.route(x[-3:], Router(weight=weight, top_k=4)), (ids[-3:], weights[-3:])
+        backend.route(x[-3:], Router(weight=weight, **options)), (ids[-3:], weights[-3:])
     )
 
 
@@ -145,13 +149,15 @@ def test_ties_go_to_the_lower_index(backend, scoring):
 
 
 @only("torch", "emulated")
-def test_groups_are_rated_by_their_two_best(backend):
+def test_groups_are_rated_by_their_two_best_or_their_best(backend):
     logits = [
         [3, -9, -9, 1, 1, -9, 0.5, 0.5, 0.5],  # not by the best, nor by the sum of all
         [-9, -9, -9, 1, 0, 2, 2, 1, 0],  # tied groups
     ]
     ids, _ = route_logits(backend, logits, top_k=3, scoring="sigmoid", num_groups=3)
     assert ids.tolist() == [[3, 4, 5], [5, 3, 4]]
+    options = {"scoring": "sigmoid", "num_groups": 3, "group_scoring": "max"}
+    assert route_logits(backend, logits, top_k=3, **options)[0].tolist() == [[0, 1, 2], [5, 3, 4]]
 
 
 @only("torch", "emulated")

@@ -3,8 +3,16 @@
 import numpy as np
 import pytest
 
-from harness import ACTIVATION_DTYPES, FLOAT_DTYPES, assert_close, assert_same_bits, only, tree_map
-from layers import Scheme, random_layer
+from harness import (
+    ACTIVATION_DTYPES,
+    FLOAT_DTYPES,
+    assert_close,
+    assert_same_bits,
+    every_kernel,
+    only,
+    tree_map,
+)
+from layers import INT4_ASYM, KERNELS, NVFP4, Scheme, random_layer
 from twinmoe import Block, Router
 
 EXPERTS = 4
@@ -18,6 +26,13 @@ OUT_OF_RANGE = {
 @pytest.fixture
 def layer():
     return random_layer(EXPERTS, 80, 48)
+
+
+@pytest.fixture(params=[INT4_ASYM, NVFP4], ids=str)
+def full_layer(request):
+    """Between them these have every optional array."""
+    act_order = "apart" if request.param == INT4_ASYM else None
+    return random_layer(EXPERTS, 80, 48, request.param, bias="bfloat16", act_order=act_order)
 
 
 @pytest.mark.parametrize("id_dtype", OUT_OF_RANGE)
@@ -59,10 +74,7 @@ def test_weights_of_any_float_dtype_and_sign(backend, layer, weight_dtype):
     assert_close(backend.moe(x, layer.experts, ids, weights), layer.expected(x, ids, weights))
 
 
-@only("torch", "emulated")
-@pytest.mark.parametrize("dtype", ACTIVATION_DTYPES)
-@pytest.mark.parametrize("tokens", [7, 70])
-def test_nan_stays_in_its_row(backend, layer, dtype, tokens):
+def check_nan_stays_in_its_row(backend, layer, dtype, tokens):
     """H and I end inside a square, where a kernel could read the next row and multiply it by 0."""
     x, ids, weights = layer.inputs(tokens, 3, dtype)
     clean = backend.moe(x, layer.experts, ids, weights)
@@ -71,6 +83,32 @@ def test_nan_stays_in_its_row(backend, layer, dtype, tokens):
     spoiled = np.isin(np.arange(tokens), [0, 2, 4, tokens - 1])
     assert not np.isfinite(y[spoiled].astype(np.float32)).any()
     assert_same_bits(y[~spoiled], clean[~spoiled])
+
+
+@every_kernel
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_nan_stays_in_its_row(backend, scheme):
+    for dtype in ACTIVATION_DTYPES:
+        for tokens in 7, 70:
+            check_nan_stays_in_its_row(
+                backend, random_layer(EXPERTS, 80, 48, scheme), dtype, tokens
+            )
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden_act": "relu2", "act_order": "all"},
+        {"hidden_act": "swiglu_oai", "clamp": 1.0, "weight_inputs": True},
+        {"hidden_act": "gelu", "clamp": 1.0, "act_order": "apart"},
+    ],
+    ids=lambda options: options["hidden_act"],
+)
+def test_no_activation_hides_or_spreads_nan(backend, options):
+    layer = random_layer(EXPERTS, 80, 48, bias="float32", **options)
+    for tokens in 7, 70:
+        check_nan_stays_in_its_row(backend, layer, "float16", tokens)
 
 
 def test_nan_stays_in_its_row_of_a_block(backend, layer):
@@ -102,22 +140,22 @@ def test_nan_stays_in_its_expert(backend, layer):
     assert_close(y[sound], layer.expected(x, ids, weights)[sound])
 
 
-@pytest.mark.parametrize("batch_invariant", [False, True])
-def test_permuted_experts(backend, layer, batch_invariant):
-    x, ids, weights = layer.inputs(7, 3)
+def test_permuted_experts(backend, full_layer):
+    x, ids, weights = full_layer.inputs(7, 3)
     order = np.array([2, 0, 3, 1])
-    moved = tree_map(lambda array: array[order], layer.experts)
+    moved = tree_map(lambda array: array[order], full_layer.experts)
     new_ids = order.argsort()[ids].astype(np.int32)
-    y = backend.moe(x, moved, new_ids, weights, batch_invariant=batch_invariant)
-    assert_close(y, layer.expected(x, ids, weights))
-    if batch_invariant:
-        assert_same_bits(y, backend.moe(x, layer.experts, ids, weights, batch_invariant=True))
+    for batch_invariant in False, True:
+        y = backend.moe(x, moved, new_ids, weights, batch_invariant=batch_invariant)
+        full_layer.assert_close(y, full_layer.expected(x, ids, weights))
+    assert_same_bits(y, backend.moe(x, full_layer.experts, ids, weights, batch_invariant=True))
 
 
-def test_sliced_experts(backend, layer):
-    x, ids, weights = layer.inputs(7, 3)
-    shard = tree_map(lambda array: array[1:3], layer.experts)
+def test_sliced_experts(backend, full_layer):
+    """A slot that another shard holds must not get the bias either."""
+    x, ids, weights = full_layer.inputs(7, 3)
+    shard = tree_map(lambda array: array[1:3], full_layer.experts)
     y = backend.moe(x, shard, ids - 1, weights, batch_invariant=True)
     held = np.where((ids == 1) | (ids == 2), ids, -1)
-    assert_close(y, layer.expected(x, held, weights))
-    assert_same_bits(y, backend.moe(x, layer.experts, held, weights, batch_invariant=True))
+    full_layer.assert_close(y, full_layer.expected(x, held, weights))
+    assert_same_bits(y, backend.moe(x, full_layer.experts, held, weights, batch_invariant=True))

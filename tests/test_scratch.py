@@ -7,7 +7,6 @@ import pytest
 
 from harness import (
     ACTIVATION_DTYPES,
-    FLOAT_DTYPES,
     assert_close,
     assert_same_bits,
     guarded,
@@ -15,13 +14,12 @@ from harness import (
     only,
     tree_map,
 )
-from layers import INT4, Scheme, random_layer
+from layers import INT4, KERNELS, UNQUANTIZED, Scheme, full_block, random_layer
 from twinmoe import Block, Router, _formats, _ops
 from twinmoe._specs import Spec
 
 MAX_TOKENS = 257
 EDGES = (1, 8, 9, 16, 17, 32, 33, 64, 65, 129, 257)
-UNQUANTIZED = [Scheme("unquantized", None, dtype) for dtype in FLOAT_DTYPES]
 
 
 def one_token_each(slots):
@@ -69,7 +67,14 @@ def test_every_variant(backend, scheme, dtype, batch_invariant):
         sweep(backend, routing, scheme, dtype, EDGES, batch_invariant)
 
 
-@only("emulated")
+@only("guarded")
+@pytest.mark.parametrize("scheme", KERNELS[1:7], ids=str)
+def test_every_format(backend, scheme):
+    sweep(backend, "one expert", scheme, "float16", EDGES)
+    sweep(backend, "one token each of 64 slots", scheme, "bfloat16", EDGES)
+
+
+@only("emulated", "emulated-hopper")
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_tile_edges_emulated(backend, routing):
     sweep(backend, routing, INT4, "bfloat16", (1, 9, 17, 33) if "each" in routing else EDGES)
@@ -78,14 +83,15 @@ def test_tile_edges_emulated(backend, routing):
 @only("emulated")
 @pytest.mark.parametrize("scheme", [INT4, Scheme(group_size=128), UNQUANTIZED[0]], ids=str)
 @pytest.mark.parametrize("sm_count", [1, 2, 5, 132, 400])
-def test_any_number_of_sms(backend, scheme, sm_count):
+@pytest.mark.parametrize(("hopper", "tokens"), [(False, 10), (True, 30)])
+def test_any_number_of_sms(backend, scheme, sm_count, hopper, tokens):
     """The count decides where sums are split between thread blocks, unless `batch_invariant`."""
     import emulator
 
     layer = random_layer(3, 464, 144, scheme)
-    x, ids, weights = layer.inputs(10, 2)
+    x, ids, weights = layer.inputs(tokens, 2)
     invariant = backend.moe(x, layer.experts, ids, weights, batch_invariant=True)
-    emulator.set_sm_count(sm_count)
+    emulator.set_sm_count(sm_count, hopper=hopper)
     assert_close(backend.moe(x, layer.experts, ids, weights), layer.expected(x, ids, weights))
     assert_same_bits(backend.moe(x, layer.experts, ids, weights, batch_invariant=True), invariant)
 
@@ -94,52 +100,84 @@ def test_any_number_of_sms(backend, scheme, sm_count):
 def test_old_contents_do_not_matter(device, tokens):
     layer = random_layer(8, 528, 144)
     x = layer.inputs(tokens, 1)[0]
-    block = Block(
+    plain = Block(
         router=Router(weight=layer.values[0][:, 0], top_k=3),
         experts=layer.experts,
         shared=random_layer(1, 528, 80, UNQUANTIZED[0]).experts,
     )
-    want = make_backend(f"torch-{device}").moe_block(x, block)
-    for poison in (0x00, 0x01, 0x7F, 0xFF):
-        assert_same_bits(guarded(device, poison).moe_block(x, block), want)
+    for block in plain, full_block(8, 528, 144):
+        want = make_backend(f"torch-{device}").moe_block(x, block)
+        for poison in (0x00, 0x01, 0x7F, 0xFF):
+            assert_same_bits(guarded(device, poison).moe_block(x, block), want)
 
 
-def plan_scratch(tokens, top_k, experts, hidden, intermediate, scheme, batch_invariant):
-    format = _formats.FORMATS[scheme.format]
+def packed_specs(scheme, experts, parts, rows, columns, orders):
+    """With a bias, and with `orders` column orders to an expert."""
+    kind, stacked = _formats.FORMATS[scheme.format], orders == 2
+    panels = _formats.count_panels(rows, parts, stacked)
+    codes = _formats.packed_codes_shape(kind, experts, panels, columns)
+    by_group = experts, panels, _formats.count_packed_groups(columns, scheme.group_size), 64
+    return [
+        Spec(codes, "int32" if kind.scale_dtypes else scheme.dtype),
+        Spec(by_group, scheme.dtype) if kind.scale_dtypes else None,
+        Spec(by_group, "uint8") if kind.has_zeros else None,
+        Spec((experts, 1 + stacked, 2, 64), "float32") if kind.has_global_scales else None,
+        Spec((experts, panels, 1, 64), "float32"),
+        Spec((experts, orders, columns), "int32") if orders else None,
+    ]
+
+
+def plan_scratch(tokens, top_k, experts, hidden, intermediate, scheme, orders, batch_invariant):
     operands = [
         Spec((tokens, hidden), "bfloat16"),
         Spec((tokens, top_k), "int32"),
         Spec((tokens, top_k), "float32"),
         None,
+        *packed_specs(scheme, experts, 2, intermediate, hidden, orders),
+        *packed_specs(scheme, experts, 1, hidden, intermediate, min(orders, 1)),
     ]
-    for shape in (experts, 2 * intermediate, hidden), (experts, hidden, intermediate):
-        codes = _formats.packed_codes_shape(format, *shape)
-        scales = _formats.packed_scales_shape(*shape, scheme.group_size)
-        if format.quantized:
-            operands += [Spec(codes, format.code_dtypes[0]), Spec(scales, scheme.dtype)]
-        else:
-            operands += [Spec(codes, scheme.dtype), None]
-    options = scheme.format, scheme.group_size, hidden, intermediate, batch_invariant
-    return _ops.moe.plan(operands, options).scratch.shape[0]
+    options = scheme.format, scheme.group_size, scheme.group_size, hidden, intermediate
+    plan = _ops.moe.plan(operands, (*options, "silu", None, False, batch_invariant))
+    return plan.scratch.shape[0]
 
 
-@pytest.mark.parametrize("scheme", [INT4, *UNQUANTIZED], ids=str)
-def test_scratch_bound(scheme):
+@pytest.mark.parametrize("orders", [0, 1, 2], ids=["plain", "act-order", "gate apart"])
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_scratch_bound(scheme, orders):
     for case in itertools.product(
-        (0, 1, 8, 100, 4096, 37_450, 2**17, 2**20, 2**24),
+        (0, 1, 3, 8, 100, 4096, 37_450, 2**17, 2**20, 2**24),
         (1, 8, 16, 1024),
         (1, 8, 384, 4096),
         (16, 2880, 7168, 2**16),
         (16, 2048, 2**16),
     ):
         tokens, top_k, _, hidden, intermediate = case
+        if orders == 2 and top_k * intermediate > 2**22:
+            continue  # see the next test
         bound = tokens * top_k * (hidden + intermediate) * 2 + 64 * 2**20
         for batch_invariant in (False, True):
-            assert 0 <= plan_scratch(*case, scheme, batch_invariant) <= bound, case
+            assert 0 <= plan_scratch(*case, scheme, orders, batch_invariant) <= bound, case
+
+
+@pytest.mark.xfail(strict=True, reason="passes cannot split a token, whose gate alone is 128 MiB")
+def test_scratch_bound_of_a_huge_token_with_its_gate_apart():
+    assert plan_scratch(1, 1024, 1, 16, 2**16, INT4, 2, False) <= 1024 * (16 + 2**16) * 2 + 2**26
+
+
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_linear_scratch_bound(scheme):
+    """Only act-order needs more as the batch grows: a reordered copy of x."""
+    widths = 16, 7168, 2**16
+    for case in itertools.product((0, 1, 100, 4096, 2**24), widths, widths, (0, 1)):
+        tokens, rows, columns, orders = case
+        packed = packed_specs(scheme, 1, 1, rows, columns, orders)
+        options = scheme.format, scheme.group_size, rows, columns, False
+        plan = _ops.linear.plan([Spec((tokens, columns), "float16"), *packed], options)
+        assert 0 <= plan.scratch.shape[0] <= orders * tokens * columns * 2 + 64 * 2**20, case
 
 
 def test_router_scratch_bound():
     for tokens, experts in itertools.product((0, 1, 4096, 2**20, 2**24), (1, 8, 384, 4096)):
-        operands = Spec((tokens, 7168), "bfloat16"), Spec((experts, 7168), "float32"), None
-        plan = _ops.route.plan(operands, (1, "softmax", 1, 1, True, 1.0))
+        operands = Spec((tokens, 7168), "bfloat16"), Spec((experts, 7168), "float32"), None, None
+        plan = _ops.route.plan(operands, (1, "softmax", 1, 1, "top2", True, 1.0))
         assert 0 <= plan.scratch.shape[0] <= 64 * 2**20, (tokens, experts)

@@ -19,7 +19,9 @@ from torch_cases import (
     H,
     assert_same,
     make_block,
+    make_dense,
     make_experts,
+    make_full_block,
     make_inputs,
     make_weights,
     moe_arguments,
@@ -42,8 +44,9 @@ def arguments():
 
 def test_public_names():
     functions = {"load_block", "route", "moe", "moe_block", "quantize_experts", "dequantize"}
+    functions |= {"linear", "load_weight", "quantize_weight"}
     public = {name for name in vars(tm) if not name.startswith("_")}
-    assert public == set(tm.__all__) == functions | {"Block", "Experts", "Router"}
+    assert public == set(tm.__all__) == functions | {"Block", "Experts", "Router", "Weight"}
 
 
 def transposed(tensor):
@@ -76,6 +79,22 @@ def test_any_memory_layout_gives_the_same_bits(device, disguise, mode):
                 assert_same(tm.moe(**arguments | changed), want)
             assert_same(tm.moe_block(disguise(x), tree_map(disguise, block)), want_block)
             assert_same(tm.quantize_experts(*map(disguise, dense), "int4", 32), block.experts)
+
+
+@pytest.mark.parametrize("disguise", [transposed, sliced, misaligned])
+def test_any_memory_layout_of_the_optional_arrays(device, disguise):
+    x, block, weight = make_inputs(device)[0], make_full_block(device), make_dense(device)
+    assert_same(tm.moe_block(x, tree_map(disguise, block)), tm.moe_block(x, block))
+    assert_same(tm.linear(*tree_map(disguise, (x, weight))), tm.linear(x, weight))
+
+
+def test_calls_that_differ_in_one_option_keep_their_own_plans(arguments):
+    changes = {}, {"hidden_act": "gelu"}, {"clamp": 0.5}, {"clamp": 1}, {"weight_inputs": True}
+    experts = arguments.pop("experts")
+    plain = (arguments["x"].float(), *tm.dequantize(experts), *list(arguments.values())[1:])
+    for change in changes + changes:
+        y = tm.moe(experts=dataclasses.replace(experts, **change), **arguments)
+        assert oracle.relative_error(y.float(), oracle.moe(*plain, **change)) < 0.01
 
 
 def test_broadcast_operands(device):
@@ -222,6 +241,8 @@ def test_devices_without_kernels_are_refused(where, error, message, monkeypatch)
 def test_meta_tensors_give_shapes(arguments):
     y = tm.moe(**to(arguments, "meta"))
     assert (y.shape, y.dtype, y.device.type) == ((5, H), torch.bfloat16, "meta")
+    weight = tm.quantize_weight(torch.empty(48, H, device="meta"), "nvfp4")
+    assert tm.linear(y, weight).shape == (5, 48)
 
 
 def test_default_device_and_autocast_change_nothing(device):
@@ -284,6 +305,9 @@ def test_tracers_and_transforms_see_the_op(arguments):
     assert_same(torch.jit.trace(layer, x)(-x), want)
     assert_same(torch.func.functionalize(layer)(-x), want)
     assert_same(torch.vmap(layer)(torch.stack([x, -x]))[1], want)
+    weight = make_dense("cpu")
+    batched = torch.vmap(lambda x: tm.linear(x, weight))(torch.stack([x, -x]))
+    assert_same(batched[1], tm.linear(-x, weight))
 
 
 def test_leaves_are_tensors_and_static_fields_survive():
@@ -293,10 +317,14 @@ def test_leaves_are_tensors_and_static_fields_survive():
     copy = tree_map(torch.clone, bare)
     assert (copy.shared, copy.router.selection_bias, copy.router.top_k) == (None, None, 3)
     assert (copy.experts.format, copy.experts.group_size) == ("int4", 32)
+    weight = tree_map(torch.clone, make_dense("cpu"))
+    assert [type(leaf) for leaf in tree_leaves(weight)] == [torch.Tensor] * 5
+    assert (weight.format, weight.group_size, weight.in_features) == ("int4_asym", 64, H)
 
 
-def test_tree_maps_slice_permute_and_move_experts(device):
-    experts = to(make_experts("cpu"), device)
+@pytest.mark.parametrize("make", [make_block, make_full_block])
+def test_tree_maps_slice_permute_and_move_experts(device, make):
+    experts = to(make("cpu").experts, device)
     dense = tm.dequantize(experts)
     for index in slice(3, 6), torch.tensor([3, 1, 7, 0, 2, 6, 5, 4], device=device):
         picked = tree_map(lambda tensor, index=index: tensor[index], experts)

@@ -9,7 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 import twinmoe.torch as tm
-from torch_cases import assert_same, make_block, make_experts, make_inputs
+from harness import Torch
+from layers import random_layer
+from torch_cases import (
+    assert_same,
+    make_block,
+    make_dense,
+    make_experts,
+    make_full_block,
+    make_inputs,
+    make_weights,
+)
 from twinmoe._declare import OPS
 
 TOKENS = 2, 17, 257
@@ -33,13 +43,20 @@ class Calls(TorchDispatchMode):
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(device, name):
     with Calls() as calls:
-        block = make_block(device)
-        tm.moe_block(make_inputs(device)[0], block)
-        tm.dequantize(block.experts)
+        x, dense = make_inputs(device)[0], make_weights(device, experts=1)[0][0]
+        for block in make_block(device), make_full_block(device):
+            tm.moe_block(x, block)
+            tm.dequantize(block.experts)
+        for weight in make_dense(device), tm.quantize_weight(dense, "nvfp4"):
+            tm.linear(x, weight)
+        tm.quantize_weight(dense, "int8_asym")
+        random_layer(2, 64, 32, act_order="apart").pack(Torch(device))
     op = getattr(torch.ops.twinmoe, name).default
-    # One call for each choice of optional operands.
+    # One call for each format and choice of optional operands.
     samples = {
-        tuple(arg is None for arg in args): args for function, args in calls.made if function is op
+        tuple(arg if isinstance(arg, str) else arg is None for arg in args): args
+        for function, args in calls.made
+        if function is op
     }
     assert samples, f"no call above reaches {name}"
     for args in samples.values():
@@ -75,6 +92,39 @@ def test_one_graph_serves_every_token_count(device, closed_over, dynamic):
             assert_same(compiled(x, *rest), layers(x, block))
 
 
+def test_one_graph_serves_linear_and_every_option(device):
+    gate, up, down = make_weights(device)
+    biases = {"gate_bias": gate[..., 0], "up_bias": up[..., 0], "down_bias": down[..., 0]}
+    experts = tm.quantize_experts(gate, up, down, "nvfp4", clamp=1.5, hidden_act="gelu", **biases)
+    block = dataclasses.replace(make_block(device), experts=experts, shared_gate=gate[0, :1])
+    weight = tm.quantize_weight(gate[0], "int8_asym", 32, bias=up[0, :, 0])
+
+    def layers(x, block, weight):
+        return tm.linear(tm.moe_block(x, block), weight)
+
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True)
+    for tokens in TOKENS:
+        x = make_inputs(device, tokens)[0]
+        with torch.compiler.set_stance("default" if tokens == TOKENS[0] else "fail_on_recompile"):
+            assert_same(compiled(x, block, weight), layers(x, block, weight))
+
+
+@pytest.mark.parametrize("format", ["int4", "int8_asym", "fp8_block", "nvfp4"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_quantizing_compiles_into_one_graph(format, dynamic):
+    """What a format lacks is an empty result of the op."""
+
+    def convert(gate, up, down):
+        experts = tm.quantize_experts(gate, up, down, format, down_bias=down[..., 0], clamp=7.0)
+        weight = tm.quantize_weight(gate[0], format, bias=up[0, :, 0])
+        return experts, weight, tm.dequantize(experts), tm.dequantize(weight)
+
+    backend = "aot_eager" if dynamic else "inductor"
+    compiled = torch.compile(convert, backend=backend, fullgraph=True, dynamic=dynamic)
+    weights = make_weights("cpu")
+    assert_same(compiled(*weights), convert(*weights))
+
+
 def test_one_graph_serves_a_loaded_block(device, checkpoints):
     block = tm.load_block(checkpoints / "dsv3_ct_int4_g32", 1, device)
     compiled = torch.compile(tm.moe_block, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -97,6 +147,15 @@ def test_a_compiled_function_follows_its_weights(device, dynamic):
         dataclasses.replace(block, router=dataclasses.replace(block.router, scaling_factor=0.5)),
         dataclasses.replace(block, router=dataclasses.replace(block.router, scaling_factor=4.0)),
     ):
+        assert_same(compiled(x, other), tm.moe_block(x, other))
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_a_compiled_function_follows_its_options(dynamic):
+    compiled = torch.compile(tm.moe_block, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    x, block = make_inputs("cpu")[0], make_full_block("cpu")
+    for change in {}, {"clamp": 0.5}, {"clamp": 0.25}, {"clamp": None}, {"hidden_act": "gelu"}:
+        other = dataclasses.replace(block, experts=dataclasses.replace(block.experts, **change))
         assert_same(compiled(x, other), tm.moe_block(x, other))
 
 
@@ -147,3 +206,25 @@ def test_export_with_a_dynamic_token_count(device, strict, as_input):
         for tokens in 0, 1, *TOKENS:
             x = make_inputs(device, tokens)[0]
             assert_same(module(x, *rest), layer(x, *rest))
+
+
+class BlockThenLinear(torch.nn.Module):
+    def forward(self, x, block, weight):
+        return tm.linear(tm.moe_block(x, block), weight)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_of_linear_and_every_optional_array(strict):
+    layer, x = BlockThenLinear(), make_inputs("cpu")[0]
+    shapes = torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("T")}
+    args = x, make_full_block("cpu"), make_dense("cpu")
+    program = torch.export.export(layer, args, dynamic_shapes=shapes, strict=strict)
+    program.example_inputs = None
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    module = torch.export.load(file).module()
+    for tokens in 0, 1, *TOKENS:
+        args = make_inputs("cpu", tokens)[0], make_full_block("cpu", 1), make_dense("cpu", 1)
+        assert_same(module(*args), layer(*args))

@@ -49,6 +49,13 @@ def test_a_router_that_is_a_parameter(device, wrap):
         weights.sum().backward()
 
 
+def test_linear_with_a_bias_that_is_a_parameter():
+    x, dense = make_inputs("cpu")[0], make_weights("cpu")[0][0]
+    bias = torch.nn.Parameter(dense[:, 0].clone())
+    with refused("linear"):
+        tm.linear(x, tm.quantize_weight(dense, "fp8", bias=bias)).sum().backward()
+
+
 def test_quantizing_weights_that_require_grad(device):
     weights = [weight.requires_grad_() for weight in make_weights(device)]
     gate, _, _ = tm.dequantize(tm.quantize_experts(*weights, "int4"))

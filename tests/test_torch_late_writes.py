@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import twinmoe.torch as tm
-from torch_cases import assert_same, make_block, make_inputs
+from torch_cases import assert_same, make_block, make_dense, make_full_block, make_inputs
 
 pytestmark = pytest.mark.gpu
 
@@ -26,11 +26,15 @@ def copy_late(source, target, count, release: tl.constexpr):
 
 
 @pytest.mark.parametrize("tokens", [1, 257])
-@pytest.mark.parametrize("whole_block", [False, True])
-def test_a_slow_kernel_writes_each_operand_just_before_the_call(tokens, whole_block):
+@pytest.mark.parametrize("case", ["moe", "block", "full block", "linear"])
+def test_a_slow_kernel_writes_each_operand_just_before_the_call(tokens, case):
     (x, ids, weights), block = make_inputs("cuda", tokens), make_block("cuda")
-    function = tm.moe_block if whole_block else tm.moe
-    operands = (x, block) if whole_block else (x, block.experts, ids, weights)
+    function, *operands = {
+        "moe": (tm.moe, x, block.experts, ids, weights),
+        "block": (tm.moe_block, x, block),
+        "full block": (tm.moe_block, x, make_full_block("cuda")),
+        "linear": (tm.linear, x, make_dense("cuda")),
+    }[case]
     want = function(*operands)
     release = torch.cuda.get_device_capability() >= (9, 0)
     torch.cuda.synchronize()

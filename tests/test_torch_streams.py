@@ -6,7 +6,14 @@ from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves
 
 import twinmoe.torch as tm
-from torch_cases import assert_same, make_block, make_experts, make_inputs
+from torch_cases import (
+    assert_same,
+    make_block,
+    make_dense,
+    make_experts,
+    make_full_block,
+    make_inputs,
+)
 from twinmoe import _native
 
 pytestmark = pytest.mark.gpu
@@ -32,17 +39,31 @@ def dirty_free_memory():
     del held
 
 
+def make_full_operands(tokens, seed):
+    x = make_inputs("cuda", tokens, seed=seed)[0]
+    return x, make_full_block("cuda", seed), make_dense("cuda", seed)
+
+
+def full_layers(x, block, weight):
+    return tm.moe_block(x, block), tm.linear(x, weight)
+
+
 @pytest.mark.parametrize("tokens", [1, 17, 257])
-def test_a_graph_replays_on_new_contents(tokens):
-    static = make_operands(tokens, seed=0)
-    layers(*static)
+@pytest.mark.parametrize(
+    ("make", "function"),
+    [(make_operands, layers), (make_full_operands, full_layers)],
+    ids=["plain", "every option"],
+)
+def test_a_graph_replays_on_new_contents(make, function, tokens):
+    static = make(tokens, seed=0)
+    function(*static)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         dirty_free_memory()  # a graph has its own pool, so every replay dirties its scratch
-        got = layers(*static)
+        got = function(*static)
     for seed in range(1, 4):
-        fresh = make_operands(tokens, seed)
-        want = layers(*fresh)
+        fresh = make(tokens, seed)
+        want = function(*fresh)
         overwrite(static, fresh)
         dirty_free_memory()
         graph.replay()

@@ -4,6 +4,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import twinmoe.torch as tm
+from harness import Torch
+from harness import tree_map as map_arrays
+from layers import INT4_ASYM, full_block, random_dense
 
 E, K, H, INTER = 8, 2, 128, 64
 
@@ -39,6 +42,16 @@ def make_block(device, seed=0):
         experts=make_experts(device, seed=seed),
         shared=make_experts(device, experts=1, seed=seed + 1000),
     )
+
+
+def make_full_block(device, seed=0):
+    """With every optional array."""
+    return map_arrays(Torch(device).put, full_block(E, H, INTER, seed))
+
+
+def make_dense(device, seed=0):
+    dense = random_dense(INTER, H, INT4_ASYM, seed, bias="float32", act_order=True)
+    return map_arrays(Torch(device).put, dense.weight)
 
 
 def make_inputs(device, tokens=5, experts=E, top_k=K, hidden=H, seed=0):

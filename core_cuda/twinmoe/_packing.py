@@ -1,11 +1,14 @@
 """Into and out of the packed layout, over a frontend's `call`."""
 
+from __future__ import annotations  # torch.compile cannot evaluate those of nested functions
+
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple
 
 from twinmoe import _ops
 from twinmoe._declare import Call
 from twinmoe._formats import HIDDEN_ACTS, count_packed_groups
+from twinmoe._specs import check_choice
 from twinmoe._weights import Array, Experts, Packed, Weight
 
 
@@ -132,6 +135,7 @@ def dequantize(call: Call[Array], experts: Experts[Array] | Weight[Array]) -> An
     if isinstance(experts, Weight):
         return unpack(experts._packed, None, experts.out_features, experts.in_features, 0, 1)[0]
     hidden, intermediate = experts.hidden_size, experts.intermediate_size
+    check_choice("hidden_act", experts.hidden_act, HIDDEN_ACTS)
     parts = 1 + HIDDEN_ACTS[experts.hidden_act]
     *gate, up = [
         unpack(experts._gate_up, experts._down.order, intermediate, hidden, part, parts)

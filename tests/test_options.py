@@ -1,0 +1,146 @@
+"""Biases, activations, the clamp, weighted inputs and act-order reach every kernel."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import oracle
+from harness import FLOAT_DTYPES, assert_same_bits, every_kernel, only, tree_map
+from layers import INT4, INT4_ASYM, KERNELS, LOADS, Scheme, random_layer
+from twinmoe._formats import HIDDEN_ACTS
+
+# Tokens and dtypes that take three experts, two to a token, to each kind of tile.
+BATCHES = (5, "bfloat16"), (14, "float16"), (40, "float16"), (70, "bfloat16")
+each_path = pytest.mark.parametrize("act_order", [None, "apart"], ids=["fused", "gate apart"])
+
+
+def check(backend, layer, *others):
+    """The output is that of `layer`, and so none of the `others`'."""
+    for tokens, dtype in BATCHES:
+        inputs = layer.inputs(tokens, 2, dtype)
+        y = layer.check(backend, *inputs)
+        for other in others:
+            assert oracle.relative_error(y, other.expected(*inputs)) > 0.02
+
+
+def without(layer, name, *matrices):
+    stored = (
+        m._replace(**{name: None}) if i in matrices else m for i, m in enumerate(layer.stored)
+    )
+    return replace(layer, stored=tuple(stored))
+
+
+@every_kernel
+@each_path
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_biases(backend, dtype, act_order):
+    layer = random_layer(3, 80, 80, bias=dtype, act_order=act_order)
+    check(backend, layer, *(without(layer, "bias", matrix) for matrix in range(3)))
+
+
+@every_kernel
+@pytest.mark.parametrize("missing", [(0, 1), (2,)], ids=["down", "gate and up"])
+def test_biases_of_one_projection(backend, missing):
+    layer = random_layer(3, 80, 80, bias="float16")
+    check(backend, without(layer, "bias", *missing), layer)
+
+
+@every_kernel
+@each_path
+@pytest.mark.parametrize("hidden_act", HIDDEN_ACTS)
+def test_hidden_act(backend, hidden_act, act_order):
+    layer = random_layer(3, 80, 80, hidden_act=hidden_act, act_order=act_order)
+    silu = random_layer(3, 80, 80, act_order=act_order)
+    check(backend, layer, *[silu] * (hidden_act != "silu"))
+
+
+@every_kernel
+@pytest.mark.parametrize(("hidden_act", "other"), [("gelu", "gelu_tanh"), ("gelu_tanh", "gelu")])
+def test_the_two_gelus_are_told_apart(backend, hidden_act, other):
+    """They differ most where the gate is near -3."""
+    plain = random_layer(3, 80, 80, gains=(0.1, 1, 100), bias="float32", hidden_act=hidden_act)
+    gate, up, down = plain.stored
+    stored = gate._replace(bias=np.full_like(gate.bias, -3)), up, down._replace(bias=None)
+    layer = replace(plain, stored=stored)
+    check(backend, layer, replace(layer, options={"hidden_act": other}))
+
+
+@every_kernel
+@each_path
+@pytest.mark.parametrize("hidden_act", ["silu", "gelu", "swiglu_oai"])
+def test_clamp(backend, hidden_act, act_order):
+    """Pre-activations of about +-50."""
+    options = {"hidden_act": hidden_act, "act_order": act_order}
+    layer = random_layer(3, 80, 80, gains=(50, 50, 0.1), clamp=10.0, **options)
+    check(backend, layer, random_layer(3, 80, 80, gains=(50, 50, 0.1), **options))
+
+
+@every_kernel
+@each_path
+@pytest.mark.parametrize("bias", [None, "float32"])
+def test_weight_inputs(backend, bias, act_order):
+    layer = random_layer(3, 80, 80, bias=bias, act_order=act_order, weight_inputs=True)
+    check(backend, layer, replace(layer, options={}))
+    x, ids, weights = layer.inputs(20, 2)
+    ids[::2, 1] = ids[::2, 0]
+    ids[::3, 0], weights[::3, 0], weights[1] = -1, np.nan, 0
+    layer.check(backend, x, ids, weights)
+
+
+@every_kernel
+@pytest.mark.parametrize("act_order", ["down", "up", "all", "apart"])
+@pytest.mark.parametrize("scheme", [INT4, Scheme("int8_asym", 64, "float16")], ids=str)
+def test_act_order(backend, scheme, act_order):
+    """Every expert has orders of its own, and both projections end in a short group."""
+    layer = random_layer(3, 144, 80, scheme, act_order=act_order)
+    check(backend, layer, without(layer, "order", 0, 1, 2))
+
+
+@only("guarded")
+@pytest.mark.parametrize("act_order", ["all", "apart"])
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_every_option_at_once_in_every_tile(backend, scheme, act_order):
+    options = {"hidden_act": "swiglu_oai", "clamp": 1.5, "weight_inputs": act_order == "all"}
+    layer = random_layer(10, 208, 144, scheme, bias="bfloat16", act_order=act_order, **options)
+    for load in LOADS.values():
+        for dtype in "bfloat16", "float16":
+            layer.check(backend, *layer.loaded_inputs(load, dtype))
+
+
+@only("guarded")
+@pytest.mark.parametrize("act_order", ["up", "apart"])
+def test_act_order_of_wide_rows(backend, act_order):
+    """The widest does not fit in shared memory."""
+    for hidden in 7168, 2**16:
+        layer = random_layer(2, hidden, 32, Scheme(group_size=128), act_order=act_order)
+        layer.check(backend, *layer.inputs(20, 2))
+
+
+@only("guarded", "jax")
+@pytest.mark.parametrize("scheme", [INT4_ASYM, Scheme("int8", 32)], ids=str)
+def test_a_gate_apart_in_two_passes(backend, scheme):
+    """Past 8 MiB of gate outputs. The count is odd, so the passes differ."""
+    layer = random_layer(4, 80, 1040, scheme, bias="float32", act_order="apart")
+    x, ids, weights = layer.inputs(64, 3)
+    rows = np.random.default_rng(0).integers(len(x), size=1401)
+    batch = x[rows], layer.experts, ids[rows], weights[rows]
+    layer.assert_close(backend.moe(*batch), layer.expected(x, ids, weights)[rows])
+    want = backend.moe(x, layer.experts, ids, weights, batch_invariant=True)
+    assert_same_bits(backend.moe(*batch, batch_invariant=True), want[rows])
+
+
+@only("guarded", "emulated")
+def test_an_order_out_of_range_stays_in_bounds(backend):
+    """A tree map can put anything there. The guards are NaN."""
+
+    def spoil(array):
+        return (
+            np.resize([-1, 80, 2**31 - 1], array.shape).astype("i4") if array.ndim == 3 else array
+        )
+
+    layer = random_layer(3, 80, 48, act_order="apart")
+    x, ids, weights = layer.inputs(5, 2)
+    experts = tree_map(spoil, layer.experts)
+    assert np.isfinite(backend.moe(x, experts, ids, weights).astype(np.float32)).all()
+    backend.dequantize(experts)

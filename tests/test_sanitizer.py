@@ -1,0 +1,79 @@
+"""Small calls that between them launch every kernel: `compute-sanitizer pytest -m sanitizer`.
+
+With PYTORCH_NO_CUDA_MEMORY_CACHING=1 each array is an allocation of its own, whose bounds memcheck
+knows. The matrices have fewer tiles than a GPU has SMs, so thread blocks share and merge sums.
+"""
+
+import numpy as np
+import pytest
+
+from harness import FLOAT_DTYPES, HOST, assert_same_bits, each_dtype
+from layers import INT4_ASYM, KERNELS, LOADS, Scheme, random_dense, random_layer
+from test_layer import check_block
+from test_router import check as check_router
+from test_router import random_inputs
+
+on_gpu = pytest.param("torch-cuda", marks=[pytest.mark.gpu, pytest.mark.sanitizer])
+pytestmark = pytest.mark.parametrize("backend", ["torch-cpu", on_gpu], indirect=True)
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_every_tile(backend, scheme, dtype):
+    if scheme.dtype != "uint8" and scheme.format != "unquantized":
+        scheme = scheme._replace(group_size=32 if dtype == "bfloat16" else 128)
+    layer = random_layer(10, 592, 80, scheme, bias=None if dtype == "bfloat16" else "float32")
+    for load in LOADS.values():
+        layer.check(backend, *layer.loaded_inputs(load, dtype))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"act_order": "all", "hidden_act": "relu2", "weight_inputs": True},
+        {"act_order": "apart", "hidden_act": "gelu", "clamp": 2.0},
+    ],
+    ids=["act-order", "gate apart"],
+)
+def test_options(backend, options):
+    layer = random_layer(3, 144, 80, INT4_ASYM, bias="bfloat16", **options)
+    assert_same_bits(backend.dequantize(layer.pack(backend)), layer.values)
+    for tokens, dtype in (3, "bfloat16"), (50, "float16"):
+        for batch_invariant in False, True:
+            layer.check(backend, *layer.inputs(tokens, 2, dtype), batch_invariant=batch_invariant)
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_linear(backend, act_order):
+    dense = random_dense(80, 2064, bias="float16", act_order=act_order)
+    for tokens in 1, 13, 150:
+        dense.check(backend, dense.inputs(tokens))
+
+
+@pytest.mark.parametrize("tokens", [5, 1500])
+def test_many_slots(backend, tokens):
+    layer = random_layer(40, 64, 32)
+    x, ids, weights = layer.inputs(tokens, 6)
+    layer.check(backend, x, ids.astype(np.int64) - 1, weights)
+
+
+@pytest.mark.parametrize("scheme", KERNELS[:7], ids=str)
+def test_converting_weights(backend, scheme):
+    values = random_dense(144, 80, Scheme("unquantized", None)).values
+    weight = backend.quantize_weight(values, scheme.format, scheme.group_size)
+    assert_same_bits(weight, HOST.quantize_weight(values, scheme.format, scheme.group_size))
+    assert_same_bits(backend.dequantize(weight), HOST.dequantize(weight))
+
+
+@pytest.mark.parametrize("weight_dtype", FLOAT_DTYPES)
+def test_router(backend, weight_dtype):
+    groups = {"num_groups": 4, "top_groups": 2, "bias": np.linspace(0, 1, 72, dtype=np.float32)}
+    for dtype in "bfloat16", "float16":
+        check_router(backend, *random_inputs(9, 72, 272, dtype, weight_dtype), top_k=4, **groups)
+        check_router(backend, *random_inputs(2100, 72, 80, dtype, weight_dtype), top_k=2)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_block(backend, gated):
+    for tokens in 3, 40:
+        check_block(backend, INT4_ASYM, "bfloat16", tokens, gated)
