@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from twinmoe._checkpoints.files import Files, read_object
+from twinmoe._checkpoints.files import Files, parse_object, read_json_text
 from twinmoe._formats import check_width
 from twinmoe._specs import check_choice, check_range
 
@@ -83,7 +83,7 @@ class Config:
 
 def read_config(files: Files, file: str) -> Config:
     path = files.fetch(file)
-    return Config(read_object(path), f"{path}: ")
+    return Config(parse_object(read_json_text(path), str(path)), f"{path}: ")
 
 
 def find_config(files: Files, file: str) -> Config | None:

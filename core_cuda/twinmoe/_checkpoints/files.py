@@ -93,7 +93,7 @@ def parse_object(data: bytes, origin: str) -> dict[str, Any]:
     return value
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_json_text(path: Path) -> bytes:
     if (size := path.stat().st_size) > MAX_JSON_BYTES:
         raise ValueError(f"{path} has {size} bytes, over the limit of {MAX_JSON_BYTES}")
-    return parse_object(path.read_bytes(), str(path))
+    return path.read_bytes()

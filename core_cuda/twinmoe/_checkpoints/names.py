@@ -1,6 +1,7 @@
 """Finds a layer among the tensor names, a safer guide than the config's lists of layers."""
 
 import re
+from collections.abc import Iterable
 
 from twinmoe._checkpoints.families import BLOCK_NAMES, MODEL_NAMES, PROJECTION_NAMES
 from twinmoe._checkpoints.tensors import Tensors
@@ -18,14 +19,23 @@ def _describe(layers: list[int]) -> str:
     return ", ".join(map(str, layers))
 
 
-def find_block(tensors: Tensors, layer: int | None) -> tuple[int, str]:
-    """The layer's index, None meaning the first with experts, and the prefix of its MoE block."""
+def _find_blocks(names: Iterable[str]) -> tuple[set[int], dict[int, set[str]]]:
+    """The layers that have a block, and the prefixes of those with experts."""
     layers: set[int] = set()
     prefixes: dict[int, set[str]] = {}
-    for match in filter(None, map(_IN_BLOCK.match, tensors.names)):
+    for match in filter(None, map(_IN_BLOCK.match, names)):
         layers.add(index := int(match["layer"]))
         if match["routed"]:
             prefixes.setdefault(index, set()).add(match["prefix"])
+    return layers, prefixes
+
+
+def find_block(tensors: Tensors, layer: int | None) -> tuple[int, str]:
+    """The layer's index, None meaning the first with experts, and the prefix of its MoE block."""
+    own = (name for model in MODEL_NAMES for name in tensors.under(f"{model}layers.{layer}"))
+    layers, prefixes = _find_blocks(own)
+    if not prefixes:  # all names are many, so they are searched only now
+        layers, prefixes = _find_blocks(tensors.names)
     if not prefixes:
         raise ValueError(
             f"{tensors.origin} has no MoE layer: no tensor is under layers.N.mlp.experts"

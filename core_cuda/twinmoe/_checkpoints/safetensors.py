@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -74,12 +75,11 @@ def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> Tenso
     raise ValueError(f"{path}: {name} has no valid dtype, shape and data_offsets")
 
 
-def read_header(path: Path) -> dict[str, Tensor]:
+def read_header(path: Path) -> Mapping[str, Tensor]:
     size = path.stat().st_size
     with path.open("rb") as file:
         opening = file.read(_LENGTH_BYTES)
         length = int.from_bytes(opening, "little")
-        data_start = _LENGTH_BYTES + length
         if opening == b"version ":
             raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
         if length > MAX_JSON_BYTES:
@@ -87,9 +87,16 @@ def read_header(path: Path) -> dict[str, Tensor]:
                 f"{path} is not a safetensors file: its header would have {length} bytes, over "
                 f"the limit of {MAX_JSON_BYTES}"
             )
-        if data_start > size:
+        if _LENGTH_BYTES + length > size:
             raise ValueError(f"{path} is truncated: it ends within its header, at {size} bytes")
-        header = parse_object(file.read(length), f"the header of {path}")
+        return _parse_header(path, size, file.read(length))
+
+
+# A shard may hold many layers, and take longer to parse than one of them to load. The key is the
+# text itself, so an entry is never stale.
+@lru_cache(maxsize=4)
+def _parse_header(path: Path, size: int, text: bytes) -> Mapping[str, Tensor]:
+    header, data_start = parse_object(text, f"the header of {path}"), _LENGTH_BYTES + len(text)
     header.pop("__metadata__", None)
     tensors = {name: _parse_entry(path, name, entry, data_start) for name, entry in header.items()}
 

@@ -1,11 +1,11 @@
 """A checkpoint's tensors by name, whether in one file or spread over shards."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property, lru_cache
 from pathlib import Path
 
-from twinmoe._checkpoints.files import Files, read_object, stays_inside
+from twinmoe._checkpoints.files import Files, parse_object, read_json_text, stays_inside
 from twinmoe._checkpoints.safetensors import Tensor, read_header
 from twinmoe._checkpoints.sources import View
 from twinmoe._specs import check_choice
@@ -14,8 +14,9 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
-def _read_index(path: Path) -> dict[str, str]:
-    shards = read_object(path).get("weight_map")
+@lru_cache(maxsize=1)  # as for headers
+def _parse_index(path: Path, text: bytes) -> Mapping[str, str]:
+    shards = parse_object(text, str(path)).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(v, str) for v in shards.values()):
         raise ValueError(f"{path}: weight_map must map tensor names to file names")
     for file in set(shards.values()):
@@ -37,21 +38,22 @@ class Tensors:
         self.origin = files.name
         self.claimed: set[str] = set()
         self._files = files
-        self._headers: dict[str, dict[str, Tensor]] = {}
+        self._headers: dict[str, Mapping[str, Tensor]] = {}
         self._shard_of = self._find_shards()
 
-    def _find_shards(self) -> dict[str, str]:
+    def _find_shards(self) -> Mapping[str, str]:
         try:
             return dict.fromkeys(self._header(_SINGLE), _SINGLE)
         except FileNotFoundError as no_single:
             try:
-                return _read_index(self._files.fetch(_INDEX))
+                path = self._files.fetch(_INDEX)
+                return _parse_index(path, read_json_text(path))
             except FileNotFoundError as no_index:
                 raise FileNotFoundError(
                     f"{no_single}, and {no_index}; pickled weights (.bin, .pt) are never read"
                 ) from None
 
-    def _header(self, file: str) -> dict[str, Tensor]:
+    def _header(self, file: str) -> Mapping[str, Tensor]:
         if file not in self._headers:
             self._headers[file] = read_header(self._files.fetch(file))
         return self._headers[file]
