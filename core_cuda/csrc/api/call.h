@@ -1,6 +1,7 @@
 // Reads a TwinmoeCall's arrays and options by name.
 #pragma once
 
+#include <array>
 #include <charconv>
 #include <stdexcept>
 #include <string>
@@ -27,13 +28,14 @@ struct Array {
 
 class Call {
  public:
-  explicit Call(const TwinmoeCall& call) : call_(call) {}
+  explicit Call(const TwinmoeCall& call)
+      : call_(call), names_(call.names), options_(call.options) {}
 
   // Looks for `prefix` followed by `name`.
   Array optional_array(std::string_view name, std::string_view prefix = {}) const {
-    std::string_view names = call_.names;
-    for (const TwinmoeArray* array = call_.arrays; !names.empty(); ++array) {
-      const std::string_view word = take_word(names);
+    for (int i = 0; i < names_.count; ++i) {
+      const TwinmoeArray* array = &call_.arrays[i];
+      const std::string_view word = names_.at[i];
       if (word.size() != prefix.size() + name.size()) continue;
       if (!word.starts_with(prefix) || !word.ends_with(name)) continue;
       if (reinterpret_cast<uintptr_t>(array->data) % 16 != 0) {
@@ -52,9 +54,11 @@ class Call {
 
   // Empty where the option is None.
   std::string_view text(std::string_view name) const {
-    for (std::string_view options = call_.options; !options.empty();) {
-      const std::string_view option = take_word(options);
-      if (option.substr(0, option.find('=')) == name) return option.substr(name.size() + 1);
+    for (int i = 0; i < options_.count; ++i) {
+      const std::string_view option = options_.at[i];
+      if (option.size() > name.size() && option[name.size()] == '=' && option.starts_with(name)) {
+        return option.substr(name.size() + 1);
+      }
     }
     return {};
   }
@@ -72,11 +76,17 @@ class Call {
   }
 
  private:
-  static std::string_view take_word(std::string_view& words) {
-    const std::string_view word = words.substr(0, words.find(' '));
-    words.remove_prefix(word.size() + (word.size() < words.size()));
-    return word;
-  }
+  struct Words {
+    std::array<std::string_view, 32> at;
+    int count = 0;
+
+    explicit Words(std::string_view text) {
+      while (!text.empty()) {
+        const std::string_view word = at.at(count++) = text.substr(0, text.find(' '));
+        text.remove_prefix(word.size() + (word.size() < text.size()));
+      }
+    }
+  };
 
   static Dtype parse_dtype(std::string_view name) {
     if (name == "bfloat16") return Dtype::kBfloat16;
@@ -89,6 +99,7 @@ class Call {
   }
 
   const TwinmoeCall& call_;
+  Words names_, options_;
 };
 
 }  // namespace twinmoe

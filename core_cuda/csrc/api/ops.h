@@ -11,6 +11,7 @@ namespace twinmoe::ops {
 // Runs an op's problems, or only notes the scratch that they need.
 struct Runner {
   const TwinmoeCall& call;
+  const Call& named;
   bool measuring;
   int64_t scratch_bytes = 0;
 
@@ -18,7 +19,7 @@ struct Runner {
   void operator()(const Problem& problem, int64_t bytes = 0) {
     scratch_bytes = std::max(scratch_bytes, bytes);
     if (measuring) return;
-    if (bytes > Call(call).array("scratch").shape[0]) {
+    if (bytes > named.array("scratch").shape[0]) {
       throw std::invalid_argument("the scratch is too small; was this traced by another release?");
     }
     if (call.device == TWINMOE_CPU) return cpu::run(problem);

@@ -14,11 +14,15 @@ constexpr std::pair<std::string_view, void (*)(const Call&, Runner&)> kOps[] = {
     {"dequantize", dequantize},
 };
 
-const char* dispatch(Runner& runner) {
+// Given `scratch_bytes`, only measures.
+const char* dispatch(const TwinmoeCall& call, int64_t* scratch_bytes) {
   try {
     for (const auto& [name, op] : kOps) {
-      if (name != runner.call.op) continue;
-      op(Call(runner.call), runner);
+      if (name != call.op) continue;
+      const Call named(call);
+      Runner runner{call, named, /*measuring=*/scratch_bytes != nullptr};
+      op(named, runner);
+      if (scratch_bytes) *scratch_bytes = runner.scratch_bytes;
       return nullptr;
     }
     return "unknown op";
@@ -33,16 +37,10 @@ const char* dispatch(Runner& runner) {
 }  // namespace twinmoe::ops
 
 const char* twinmoe_scratch_bytes(const TwinmoeCall* call, int64_t* bytes) {
-  twinmoe::ops::Runner runner{*call, /*measuring=*/true};
-  const char* error = twinmoe::ops::dispatch(runner);
-  *bytes = runner.scratch_bytes;
-  return error;
+  return twinmoe::ops::dispatch(*call, bytes);
 }
 
-const char* twinmoe_run(const TwinmoeCall* call) {
-  twinmoe::ops::Runner runner{*call, /*measuring=*/false};
-  return twinmoe::ops::dispatch(runner);
-}
+const char* twinmoe_run(const TwinmoeCall* call) { return twinmoe::ops::dispatch(*call, nullptr); }
 
 const char* twinmoe_cuda_architectures() {
 #ifdef TWINMOE_CUDA_ARCHITECTURES

@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     elementwise_kernel(const Element element, int64_t count) {
   ptx::follow_previous_kernel();
   const int64_t stride = int64_t{gridDim.x} * kThreads;

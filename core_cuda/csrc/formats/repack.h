@@ -59,8 +59,7 @@ struct PackCodes {
     const int first_word =
         index / kLanes % kStripsPerPanel * Layout::kStripWords + index % kLanes * 4;
     const Cell corner = Layout::cell({first_word, 0});
-    const RowSource::Row rows[2] = {source.find(panel, corner.row),
-                                    source.find(panel, corner.row + 1)};
+    const Line lines[2] = {locate(panel, corner.row), locate(panel, corner.row + 1)};
 
     for (int piece = 0; piece < Bits / 4; ++piece) {
       Vector<uint32_t, 4> words{};
@@ -68,7 +67,8 @@ struct PackCodes {
       for (int i = 0; i < 4 * kFields; ++i) {
         const Cell offset = Layout::cell({piece * 4 * kLanes + i / kFields, i % kFields});
         const int column = first_column + corner.column + offset.column;
-        words[i / kFields] |= fetch(offset.row ? rows[1] : rows[0], column) << (i % kFields * Bits);
+        words[i / kFields] |= fetch(offset.row ? lines[1] : lines[0], column)
+                              << (i % kFields * Bits);
       }
       *reinterpret_cast<Vector<uint32_t, 4>*>(packed + square * Layout::kWords + first_word +
                                               piece * 4 * kLanes) = words;
@@ -76,25 +76,36 @@ struct PackCodes {
   }
 
  private:
-  TWINMOE_SHARED uint32_t fetch(RowSource::Row from, unsigned column) const {
-    if (from.row < 0 || column >= static_cast<unsigned>(columns)) return padding;
-    if (order) {
-      const int64_t matrix = source.stacked ? 2 * from.expert + from.part : from.expert;
-      column = order[matrix * columns + column];
-      if (column >= static_cast<unsigned>(stored_columns)) return padding;
-    }
-    const uint64_t row = from.row, height = source.stored_rows, width = stored_columns;
+  // Where a stored row lies. AWQ packs along the rows, so there a row has one field of each word.
+  struct Line {
+    const uint32_t* words;  // null in the padding
+    const int* order;
+    unsigned stride, field;
+  };
+
+  TWINMOE_SHARED Line locate(int panel, int row_in_panel) const {
+    const RowSource::Row from = source.find(panel, row_in_panel);
+    if (from.row < 0) return {};
+    const unsigned row = from.row, height = source.stored_rows;
+    const uint64_t width = stored_columns,
+                   matrix = source.stacked ? 2 * from.expert + from.part : from.expert;
     const uint32_t* words =
-        (from.part ? stored[1] : stored[0]) + from.expert * height * width / kFields;
-    if (layout == StoredLayout::kRows) {
-      return read_field<Bits>(words[(row * width + column) / kFields], column % kFields);
-    }
-    if (layout == StoredLayout::kGptq) {
-      return read_field<Bits>(words[column / kFields * height + row], column % kFields);
-    }
-    // AWQ puts a word's even rows before its odd ones.
-    return read_field<Bits>(words[(column * height + row) / kFields],
-                            row % kFields / 2 + row % 2 * (kFields / 2));
+        (from.part ? stored[1] : stored[0]) + from.expert * width * height / kFields;
+    const int* own_order = order ? order + matrix * columns : nullptr;
+    if (layout == StoredLayout::kRows) return {words + row * width / kFields, own_order, 1, 0};
+    if (layout == StoredLayout::kGptq) return {words + row, own_order, height, 0};
+    // A word's even rows come before its odd ones.
+    return {words + row / kFields, own_order, height / kFields,
+            row % kFields / 2 + row % 2 * (kFields / 2)};
+  }
+
+  TWINMOE_SHARED uint32_t fetch(Line line, unsigned column) const {
+    if (!line.words || column >= static_cast<unsigned>(columns)) return padding;
+    if (line.order) column = line.order[column];
+    if (column >= static_cast<unsigned>(stored_columns)) return padding;
+    if (layout == StoredLayout::kAwq)
+      return read_field<Bits>(line.words[column * line.stride], line.field);
+    return read_field<Bits>(line.words[column / kFields * line.stride], column % kFields);
   }
 };
 

@@ -65,27 +65,37 @@ class Launch:
         self.plain = are_plain(keys - _C._dispatch_tls_local_exclude_set())
         self.requires_grad = any(tensor.requires_grad for tensor in given)
         self._contiguous = all(tensor.is_contiguous() for tensor in given)
-        self._layouts = [_layout(spec) for spec in (*plan.results, plan.scratch)]
+        self._layouts = list(map(_layout, plan.results))
+        self._scratch_bytes = max(plan.scratch.shape[0], 1)
         self._device = device
         self._ordinal = device.index if device.type == "cuda" else -1
         self._native = plan.native
 
     def run(self, given: list[Tensor]) -> tuple[Tensor, ...]:
-        addresses = [tensor.data_ptr() for tensor in given]
+        addresses = list(map(_data_ptr, given))
         if not self._contiguous or reduce(or_, addresses) % _ALIGNMENT:
-            given = [_readable(tensor) for tensor in given]
-            addresses = [tensor.data_ptr() for tensor in given]
-        buffers = []
+            given = list(map(_readable, given))
+            addresses = list(map(_data_ptr, given))
+        results: tuple[Tensor, ...] = ()
         for shape, strides, dtype in self._layouts:
-            # The quickest of torch's ways to allocate.
-            buffer = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            buffers.append(buffer)
-            addresses.append(buffer.data_ptr())
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            results += (result,)
+            addresses.append(result.data_ptr())
+
         ordinal = self._ordinal
         stream = 0 if ordinal < 0 else _C._cuda_getCurrentRawStream(ordinal)
-        self._native.run(addresses, ordinal, stream)
-        # The scratch and any copies are freed now: torch reuses them only later in this stream.
-        return tuple(buffers[:-1])
+        # The scratch and any copies are freed at once: torch reuses them only later in this stream.
+        if ordinal < 0 or ordinal != _C._cuda_getDevice():
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+            self._native.run([*addresses, scratch.data_ptr()], ordinal, stream)
+            return results
+        # The same allocator without the cost of a tensor. It serves the current device.
+        addresses.append(_dispatch._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream))
+        try:
+            self._native.run(addresses, ordinal, stream)
+        finally:
+            _dispatch._cuda_cudaCachingAllocator_raw_delete(addresses[-1])
+        return results
 
 
 _LAUNCHES: dict[object, tuple[Launch, ...]] = {}
