@@ -16,6 +16,9 @@ _ALIGNMENT = 16
 _MAX_KEYS = 1024
 _MAX_LAUNCHES_PER_KEY = 8
 
+_data_ptr = Tensor.data_ptr
+_dispatch: Any = _C  # its stubs lack the raw allocator
+
 # The dispatch keys at which nothing happens to our ops, while no gradient is wanted.
 _PLAIN_KEYS = reduce(
     or_,
@@ -90,7 +93,9 @@ class Launch:
             self._native.run([*addresses, scratch.data_ptr()], ordinal, stream)
             return results
         # The same allocator without the cost of a tensor. It serves the current device.
-        addresses.append(_dispatch._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream))
+        addresses.append(
+            _dispatch._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
+        )
         try:
             self._native.run(addresses, ordinal, stream)
         finally:
