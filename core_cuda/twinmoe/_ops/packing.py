@@ -35,7 +35,7 @@ def quantize(weight: Spec, format: str, group_size: int | None) -> tuple[Spec, .
     return (
         Spec((experts, rows, columns // kind.per_element), "int32"),
         Spec((experts, rows, groups), scale_dtype),
-        Spec((experts, rows, groups * kind.has_zeros), "uint8"),
+        Spec((experts, rows, groups if kind.has_zeros else 0), "uint8"),
         Spec((experts, 1, 2 * kind.has_global_scales), "float32"),
     )
 
