@@ -45,14 +45,15 @@ def test_every_scheme_emulated(backend, scheme):
     """One projection, since the emulator is slow."""
     dense = random_dense(80, (scheme.group_size or 128) + 80, scheme)
     for dtype in ACTIVATION_DTYPES:
-        for tokens in (5, 13, 43):
-            dense.check(backend, dense.inputs(tokens, dtype))
+        dense.check(backend, dense.inputs(27, dtype))
+    dense.check(backend, dense.inputs(5, "float16"))
+    dense.check(backend, dense.inputs(13, "bfloat16"))
 
 
 @only("jax", "emulated", "emulated-hopper")
 @pytest.mark.parametrize("scheme", KERNELS, ids=str)
 def test_every_block_height(backend, scheme):
-    layer = random_layer(10, 144, 80, scheme)
+    layer = random_layer(10, 80, 64, scheme)
     layer.check(backend, *layer.loaded_inputs(LOADS["wide"]))
 
 

@@ -24,7 +24,7 @@ def test_layer(backend, dtype, batch_invariant):
     layer.check(backend, *layer.inputs(19, 2, dtype), batch_invariant=batch_invariant)
 
 
-@every_kernel
+@only("torch", "emulated-hopper")
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "group_size"),
     [

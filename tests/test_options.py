@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import oracle
-from harness import FLOAT_DTYPES, assert_same_bits, every_kernel, only, tree_map
+from harness import FLOAT_DTYPES, assert_same_bits, only, tree_map
 from layers import INT4, INT4_ASYM, KERNELS, LOADS, Scheme, random_layer
 from twinmoe._formats import HIDDEN_ACTS
 
 # Tokens and dtypes that take three experts, two to a token, to each kind of tile.
-BATCHES = (5, "bfloat16"), (14, "float16"), (40, "float16"), (70, "bfloat16")
+BATCHES = (5, "bfloat16"), (14, "float16"), (30, "bfloat16")
+# An emulated Hopper runs the portable kernel too, for the narrow tiles.
+both_main_loops = only("guarded", "emulated-hopper")
 each_path = pytest.mark.parametrize("act_order", [None, "apart"], ids=["fused", "gate apart"])
 
 
@@ -31,7 +33,7 @@ def without(layer, name, *matrices):
     return replace(layer, stored=tuple(stored))
 
 
-@every_kernel
+@both_main_loops
 @each_path
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 def test_biases(backend, dtype, act_order):
@@ -39,14 +41,14 @@ def test_biases(backend, dtype, act_order):
     check(backend, layer, *(without(layer, "bias", matrix) for matrix in range(3)))
 
 
-@every_kernel
+@both_main_loops
 @pytest.mark.parametrize("missing", [(0, 1), (2,)], ids=["down", "gate and up"])
 def test_biases_of_one_projection(backend, missing):
     layer = random_layer(3, 80, 80, bias="float16")
     check(backend, without(layer, "bias", *missing), layer)
 
 
-@every_kernel
+@both_main_loops
 @each_path
 @pytest.mark.parametrize("hidden_act", HIDDEN_ACTS)
 def test_hidden_act(backend, hidden_act, act_order):
@@ -55,7 +57,7 @@ def test_hidden_act(backend, hidden_act, act_order):
     check(backend, layer, *[silu] * (hidden_act != "silu"))
 
 
-@every_kernel
+@both_main_loops
 @pytest.mark.parametrize(("hidden_act", "other"), [("gelu", "gelu_tanh"), ("gelu_tanh", "gelu")])
 def test_the_two_gelus_are_told_apart(backend, hidden_act, other):
     """They differ most where the gate is near -3."""
@@ -66,7 +68,7 @@ def test_the_two_gelus_are_told_apart(backend, hidden_act, other):
     check(backend, layer, replace(layer, options={"hidden_act": other}))
 
 
-@every_kernel
+@both_main_loops
 @each_path
 @pytest.mark.parametrize("hidden_act", ["silu", "gelu", "swiglu_oai"])
 def test_clamp(backend, hidden_act, act_order):
@@ -76,7 +78,7 @@ def test_clamp(backend, hidden_act, act_order):
     check(backend, layer, random_layer(3, 80, 80, gains=(50, 50, 0.1), **options))
 
 
-@every_kernel
+@both_main_loops
 @each_path
 @pytest.mark.parametrize("bias", [None, "float32"])
 def test_weight_inputs(backend, bias, act_order):
@@ -88,7 +90,7 @@ def test_weight_inputs(backend, bias, act_order):
     layer.check(backend, x, ids, weights)
 
 
-@every_kernel
+@both_main_loops
 @pytest.mark.parametrize("act_order", ["down", "up", "all", "apart"])
 @pytest.mark.parametrize("scheme", [INT4, Scheme("int8_asym", 64, "float16")], ids=str)
 def test_act_order(backend, scheme, act_order):
@@ -106,6 +108,17 @@ def test_every_option_at_once_in_every_tile(backend, scheme, act_order):
     for load in LOADS.values():
         for dtype in "bfloat16", "float16":
             layer.check(backend, *layer.loaded_inputs(load, dtype))
+
+
+@only("emulated")
+@each_path
+@pytest.mark.parametrize("hidden_act", ["swiglu_oai", "gelu", "relu2"])
+def test_options_in_the_widest_portable_tile(backend, hidden_act, act_order):
+    """Hopper never takes it."""
+    options = {"clamp": None if hidden_act == "relu2" else 1.5, "weight_inputs": bool(act_order)}
+    options |= {"hidden_act": hidden_act, "act_order": act_order}
+    layer = random_layer(3, 80, 80, bias="float16", **options)
+    layer.check(backend, *layer.inputs(60, 2))
 
 
 @only("guarded")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness import HOST, assert_same_bits, every_kernel, leaves, only
+from harness import HOST, assert_same_bits, leaves, only
 from layers import INT4, INT4_ASYM, NVFP4, SCHEMES, Scheme, random_dense, random_layer
 from storage import CODINGS, to_layout
 
@@ -83,7 +83,7 @@ def pack_slice(backend, layer, first, count):
     return sliced, picks[:, 0, :count]
 
 
-@every_kernel
+@only("guarded", "emulated-hopper")
 @pytest.mark.parametrize("scheme", [INT4_ASYM, Scheme("int8", 128)], ids=str)
 @pytest.mark.parametrize("act_order", [None, "all", "apart"])
 def test_slices_that_cut_a_group(backend, scheme, act_order):

@@ -55,7 +55,7 @@ def test_layer_matches_the_oracle(backend, call, batch_invariant):
     layer.check(backend, x, ids, weights, batch_invariant=batch_invariant)
 
 
-@every_kernel
+@only("guarded", "emulated-hopper")
 @settings(seeded, max_examples=10)
 @given(calls(), st.data())
 def test_any_selection_of_tokens_keeps_its_bits(backend, call, data):

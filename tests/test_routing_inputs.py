@@ -8,7 +8,6 @@ from harness import (
     FLOAT_DTYPES,
     assert_close,
     assert_same_bits,
-    every_kernel,
     only,
     tree_map,
 )
@@ -85,7 +84,14 @@ def check_nan_stays_in_its_row(backend, layer, dtype, tokens):
     assert_same_bits(y[~spoiled], clean[~spoiled])
 
 
-@every_kernel
+@only("emulated", "emulated-hopper")
+@pytest.mark.parametrize("dtype", ACTIVATION_DTYPES)
+@pytest.mark.parametrize("tokens", [7, 70])
+def test_nan_stays_in_its_row_emulated(backend, layer, dtype, tokens):
+    check_nan_stays_in_its_row(backend, layer, dtype, tokens)
+
+
+@only("guarded")
 @pytest.mark.parametrize("scheme", KERNELS, ids=str)
 def test_nan_stays_in_its_row(backend, scheme):
     for dtype in ACTIVATION_DTYPES:
@@ -95,7 +101,7 @@ def test_nan_stays_in_its_row(backend, scheme):
             )
 
 
-@every_kernel
+@only("guarded", "emulated-hopper")
 @pytest.mark.parametrize(
     "options",
     [

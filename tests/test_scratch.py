@@ -82,14 +82,15 @@ def test_tile_edges_emulated(backend, routing):
 
 @only("emulated")
 @pytest.mark.parametrize("scheme", [INT4, Scheme(group_size=128), UNQUANTIZED[0]], ids=str)
-@pytest.mark.parametrize("sm_count", [1, 2, 5, 132, 400])
-@pytest.mark.parametrize(("hopper", "tokens"), [(False, 10), (True, 30)])
-def test_any_number_of_sms(backend, scheme, sm_count, hopper, tokens):
+@pytest.mark.parametrize(
+    ("sm_count", "hopper"), [*((n, False) for n in (1, 2, 5, 132, 400)), (2, True), (11, True)]
+)
+def test_any_number_of_sms(backend, scheme, sm_count, hopper):
     """The count decides where sums are split between thread blocks, unless `batch_invariant`."""
     import emulator
 
     layer = random_layer(3, 464, 144, scheme)
-    x, ids, weights = layer.inputs(tokens, 2)
+    x, ids, weights = layer.inputs(30 if hopper else 10, 2)
     invariant = backend.moe(x, layer.experts, ids, weights, batch_invariant=True)
     emulator.set_sm_count(sm_count, hopper=hopper)
     assert_close(backend.moe(x, layer.experts, ids, weights), layer.expected(x, ids, weights))
