@@ -12,7 +12,6 @@ from twinmoe._formats import HIDDEN_ACTS
 
 # Tokens and dtypes that take three experts, two to a token, to each kind of tile.
 BATCHES = (5, "bfloat16"), (14, "float16"), (30, "bfloat16")
-# An emulated Hopper runs the portable kernel too, for the narrow tiles.
 both_main_loops = only("guarded", "emulated-hopper")
 each_path = pytest.mark.parametrize("act_order", [None, "apart"], ids=["fused", "gate apart"])
 

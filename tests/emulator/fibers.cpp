@@ -42,12 +42,6 @@ std::vector<char> shared;
 const std::function<void()>* current_kernel;
 std::mt19937 shuffler;
 
-void require(bool condition, const char* fault) {
-  if (condition) return;
-  fprintf(stderr, "emulator: %s (block %u, thread %u)\n", fault, blockIdx.x, threadIdx.x);
-  abort();
-}
-
 void yield_until_past(const Barrier& barrier, int generation) {
   Fiber& fiber = fibers[threadIdx.x];
   fiber.barrier = &barrier;
@@ -112,6 +106,12 @@ void run_block(size_t shared_bytes) {
 }
 
 }  // namespace
+
+void require(bool condition, const char* fault) {
+  if (condition) return;
+  fprintf(stderr, "emulator: %s (block %u, thread %u)\n", fault, blockIdx.x, threadIdx.x);
+  abort();
+}
 
 void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel) {
   gridDim = grid;

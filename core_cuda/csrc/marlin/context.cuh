@@ -2,19 +2,21 @@
 #pragma once
 
 #include "marlin/fragments.cuh"
-#include "marlin/stages.h"
+#include "marlin/gemm.h"
+#include "ptx/hopper.cuh"
 
 namespace twinmoe::marlin {
 
 struct Arguments {
   Projection projection;
+  FusedSum fused_sum;
   int* arrivals;
   float* partials;
   int run;                // consecutive tiles that a worker takes at a time
-  int share_step;         // a worker's share of the remaining steps is a multiple of this
   int input_slots;        // length of the ring of input tiles
   int groups_per_square;  // at least 1
   int group_bytes;        // of a panel's scales
+  bool whole_tiles;       // no tile is split between workers
   bool resident;          // that ring holds whole rows, a whole number of times
   bool scale_by_halves;   // scales apply every 32 inputs, even where a group is longer
   bool early;             // the previous kernel writes neither the weights nor the blocks
@@ -31,9 +33,9 @@ struct Context {
   static constexpr int kStrips = kTile.strips, kWarps = kTile.warps, kStages = kTile.stages;
   static constexpr int kRows = kTile.rows(), kPanels = kRows / kSquare;
   static constexpr int kBlocksPerSm = kTile.blocks_per_sm;
-  static constexpr bool kHopper = kTile.hopper;
-  // On Hopper one more warpgroup does the copying. Otherwise all warps share it.
-  static constexpr int kLoaderWarps = kHopper ? 4 : kWarps;
+  static constexpr bool kHopper = kTile.hopper, kWgmma = kTile.wgmma(), kNarrow = kTile.narrow();
+  // On Hopper further warps do the copying. Otherwise all warps share it.
+  static constexpr int kLoaderWarps = kWgmma ? 4 : kHopper ? 1 : kWarps;
   static constexpr int kThreads = (kWarps + (kHopper ? kLoaderWarps : 0)) * kLanes;
   static constexpr int kLaneRows = 2 * kStrips;  // consecutive outputs that a lane owns
   static constexpr int kPieces = Codec::kBits / 4;
@@ -56,16 +58,19 @@ struct Context {
   struct Inputs {
     Chunk chunks[kTokens][8];
 
-    __device__ Chunk* at(int token, int chunk) { return &chunks[token][chunk ^ token % 8]; }
+    __device__ Chunk* at(unsigned token, unsigned chunk) {
+      return &chunks[token][chunk ^ token % 8];
+    }
   };
 
-  // Shared memory holds the kernel's own header, the ring of weights and the ring of inputs.
-  static constexpr int kHeaderBytes = 256;
+  // Shared memory holds the schedule, the barriers, the ring of weights and the ring of inputs.
+  static constexpr int kScheduleBytes = 32, kHeaderBytes = 256;
   static constexpr int shared_bytes(int input_slots) {
     const int before = round_up(kHeaderBytes + kStages * kPanels * sizeof(Weights), 1024);
     return before + input_slots * sizeof(Inputs);
   }
 
+  static_assert(kScheduleBytes + 2 * kStages * sizeof(ptx::Barrier) <= kHeaderBytes);
   static_assert(kRows % kSquare == 0 && kStripsPerPanel % kStrips == 0);
   static_assert(shared_bytes(kStages) <= (kHopper ? 227 : 99) << 10, "99 KiB on sm_89 and sm_120");
 
@@ -77,11 +82,11 @@ struct Context {
   __device__ const Projection& projection() const { return arguments.projection; }
   __device__ const PackedMatrix& matrix() const { return arguments.projection.matrix; }
 
-  template <class Header>
-  __device__ Header& header() const {
-    static_assert(sizeof(Header) <= kHeaderBytes);
-    return *reinterpret_cast<Header*>(shared);
+  // Hopper's barriers: a stage's operands have landed, and all warps are done with them.
+  __device__ ptx::Barrier& full(int stage) const {
+    return reinterpret_cast<ptx::Barrier*>(shared + kScheduleBytes)[stage];
   }
+  __device__ ptx::Barrier& empty(int stage) const { return full(kStages + stage); }
 
   __device__ Weights& weights(int stage, int panel_in_tile) const {
     return reinterpret_cast<Weights*>(shared + kHeaderBytes)[stage * kPanels + panel_in_tile];

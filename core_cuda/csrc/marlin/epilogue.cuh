@@ -2,6 +2,7 @@
 #pragma once
 
 #include "marlin/dequantize.cuh"
+#include "marlin/fused_sum.cuh"
 #include "marlin/merge.cuh"
 
 namespace twinmoe::marlin {
@@ -106,21 +107,35 @@ __device__ __forceinline__ void activate_and_store(const Ctx& context, RowBlock 
   }
 }
 
-// Looks the segment up again, which frees its registers for the main loop.
 template <class Ctx>
-__device__ __forceinline__ void finish_segment(const Ctx& context, const Schedule& schedule,
-                                               int index, typename Ctx::Sums& sums) {
-  const Segment segment = schedule.segment(index);
-  const RowBlock block = context.projection().blocks[schedule.block(segment)];
-  const int panel = context.panel(schedule.row_tile(segment));
-  if (panel >= context.matrix().panels()) return;
-  if (!schedule.is_whole(segment) &&
-      !merge_partial_sums(context, schedule, segment, block.count, sums))
-    return;
+__device__ __forceinline__ void finish_segment(const Ctx& context, const Segment& segment,
+                                               typename Ctx::Sums& sums) {
+  const int panel = context.panel(segment.row_tile);
+  if (panel >= context.matrix().panels() || !merge_partial_sums(context, segment, sums)) return;
   const int first = panel * kSquare + context.row_in_panel();
-  if (first >= context.matrix().rows) return;
-  scale_sums(context, block, first, sums);
-  activate_and_store(context, block, first, sums);
+  if (first < context.matrix().rows) {
+    scale_sums(context, segment.block, first, sums);
+    activate_and_store(context, segment.block, first, sums);
+  }
+  if constexpr (Ctx::kNarrow) sum_finished_tokens(context, segment.block, panel);
+}
+
+// For a lambda that takes the sums: a real call would move them to local memory.
+#define TWINMOE_INLINED __attribute__((always_inline))
+
+// Runs `multiply(segment, sums)` for each of this worker's segments, and finishes them.
+template <class Ctx, class Multiply>
+__device__ __forceinline__ void for_each_segment(const Ctx& context, const Schedule& schedule,
+                                                 Multiply multiply) {
+  if constexpr (Ctx::kNarrow) sum_unrouted_tokens(context);
+  for (int index = 0; index < schedule.segments(); ++index) {
+    const Segment segment = schedule.segment(context.arguments, index);
+    typename Ctx::Sums sums = {};
+    multiply(segment, sums);
+    // Wide tiles look the segment up again, which frees its registers for the main loop.
+    finish_segment(context, Ctx::kNarrow ? segment : schedule.segment(context.arguments, index),
+                   sums);
+  }
 }
 
 }  // namespace twinmoe::marlin

@@ -25,18 +25,19 @@ void launch_variant(const gpu::Launcher& launcher, const Gemm& gemm) {
   const bool resident = blocks_that_fit(whole_rows) >= blocks_per_sm;
 
   // Long runs reuse inputs. Short ones let neighbours share weights, and even out unequal blocks.
-  const int run = Ctx::kOctets <= 2 ? 256 : resident ? 4 : 1;
+  const int run = Ctx::kNarrow ? 256 : resident ? 4 : 1;
   const int groups_per_square = std::max(kSquare >> matrix.group_shift, 1);
   const Arguments arguments{
       .projection = gemm.projection,
+      .fused_sum = gemm.fused_sum,
       .arrivals = gemm.arrivals,
       .partials = workspace.partials,
       .run = run,
-      // Unsplit tiles that scale at the same points sum in one order, whatever the variant.
-      .share_step = gemm.batch_invariant ? depth : 1,
       .input_slots = resident ? whole_rows : Ctx::kStages,
       .groups_per_square = groups_per_square,
       .group_bytes = kSquare * matrix.scales.element_bytes(),
+      // Unsplit tiles that scale at the same points sum in one order, whatever the variant.
+      .whole_tiles = gemm.batch_invariant,
       .resident = resident,
       .scale_by_halves = gemm.batch_invariant || groups_per_square > 1,
       .early = gemm.early};
@@ -44,8 +45,8 @@ void launch_variant(const gpu::Launcher& launcher, const Gemm& gemm) {
   const int shared_bytes = Ctx::shared_bytes(arguments.input_slots);
   if constexpr (!Ctx::kHopper) {
     launcher.launch<portable_gemm_kernel<Ctx>>(workers, Ctx::kThreads, shared_bytes, arguments);
-  } else if constexpr (std::is_same_v<typename LaneWeights<Ctx, 2>::Fragment,
-                                      WeightFragment<typename Ctx::T>>) {
+  } else if constexpr (!Ctx::kWgmma || std::is_same_v<typename LaneWeights<Ctx, 2>::Fragment,
+                                                      WeightFragment<typename Ctx::T>>) {
     launcher.launch<hopper_gemm_kernel<Ctx>>(workers, Ctx::kThreads, shared_bytes, arguments);
   } else {
     throw std::logic_error("wgmma cannot mix operand types");

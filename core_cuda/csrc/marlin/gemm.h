@@ -3,12 +3,21 @@
 
 #include "api/launch.cuh"
 #include "marlin/stages.h"
+#include "routing/token_sum.cuh"
 
 namespace twinmoe::marlin {
+
+// Lets the last GEMM sum each token's rows too, which saves a small batch a launch.
+struct FusedSum {
+  TokenSum sum;
+  const int* row_tokens;
+  int* arrivals;  // [tokens][panels]; null where the sum has a launch of its own
+};
 
 struct Gemm {
   const Workspace& workspace;
   const Projection& projection;
+  FusedSum fused_sum;
   int* arrivals;
   bool batch_invariant;
   bool early;  // see Arguments

@@ -16,8 +16,7 @@ class Stages {
   const marlin::Workspace& workspace() const { return workspace_; }
 
   void prepare() const {
-    const Counters counters{workspace_.arrivals,
-                            workspace_.kMaxGemms * workspace_.arrivals_per_gemm()};
+    const Counters counters{workspace_.arrivals, gemm_arrivals() + workspace_.sum_arrivals};
     if (!problem_.routed) return launch_clear(launcher_, counters);
     launch_group(launcher_, {.routing = problem_.routing,
                              .slots = problem_.slots(),
@@ -35,8 +34,11 @@ class Stages {
     // are always safe to read at once, and so are the blocks, except right after the grouping.
     const bool follows_grouping = problem_.routed && gemms_ == 0 && !projection.matrix.reordered;
     int* const arrivals = workspace_.arrivals + gemms_++ * workspace_.arrivals_per_gemm();
-    const marlin::Gemm gemm{workspace_, projection, arrivals, problem_.batch_invariant,
-                            !follows_grouping};
+    const bool sums = workspace_.sum_arrivals && projection.output == workspace_.wide;
+    const marlin::FusedSum fused_sum{token_sum(), workspace_.grouping.row_tokens,
+                                     sums ? workspace_.arrivals + gemm_arrivals() : nullptr};
+    const marlin::Gemm gemm{
+        workspace_, projection, fused_sum, arrivals, problem_.batch_invariant, !follows_grouping};
     with_half_type(problem_.dtype, [&]<class T>(T) {
       with_codec(projection.matrix.format, projection.matrix.codes.dtype,
                  [&]<class Codec>(Codec) { marlin::launch_gemm<T, Codec>(launcher_, gemm); });
@@ -46,10 +48,22 @@ class Stages {
   void run(const ElementwiseProblem& elementwise) const { gpu::run(elementwise, stream_); }
 
   void combine() const {
-    launch_combine(launcher_, problem_, workspace_.grouping.slot_rows, workspace_.wide);
+    if (!workspace_.sum_arrivals) launch_combine(launcher_, token_sum(), problem_.dtype);
   }
 
  private:
+  int gemm_arrivals() const { return workspace_.kMaxGemms * workspace_.arrivals_per_gemm(); }
+
+  TokenSum token_sum() const {
+    return {.slot_rows = workspace_.grouping.slot_rows,
+            .rows = workspace_.wide,
+            .addend = problem_.addend,
+            .y = problem_.y,
+            .tokens = problem_.tokens,
+            .top_k = problem_.routing.top_k,
+            .hidden = problem_.hidden()};
+  }
+
   const LayerProblem& problem_;
   Stream stream_;
   Launcher launcher_;

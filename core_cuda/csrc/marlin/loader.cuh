@@ -61,6 +61,57 @@ class WeightLoader {
   bool present_ = false;
 };
 
+// On Hopper one thread hands whole squares to the copy engine.
+template <class Ctx>
+class BulkWeightLoader {
+ public:
+  __device__ void open(const Ctx& context, int expert, int row_tile) {
+    const PackedMatrix& matrix = context.matrix();
+    const int panel = row_tile * Ctx::kPanels + first_panel(context);
+    panels_ = min(max(matrix.panels() - panel, 0), kPanels);
+    codes_ = matrix.square<Codec::kBits>(expert, panel, 0);
+    line_ = matrix.scale_index(expert, panel * kSquare, 0) / kSquare;
+  }
+
+  __device__ void copy(const Ctx& context, int step, int stage) const {
+    if (!ptx::elect_one()) return;
+    const PackedMatrix& matrix = context.matrix();
+    const unsigned lines = context.arguments.groups_per_square,
+                   line_bytes = context.arguments.group_bytes;
+    const unsigned code_bytes = 4 * Ctx::Layout::kWords;
+    const unsigned scale_bytes = Codec::kScales == Scales::kNone ? 0 : lines * line_bytes;
+    const unsigned zero_bytes = Codec::kZeroPoints ? lines * kSquare : 0;
+    ptx::Barrier& full = context.full(stage);
+    ptx::arrive_expecting(full, panels_ * (code_bytes + scale_bytes + zero_bytes));
+#pragma unroll
+    for (int i = 0; i < kPanels; ++i) {
+      if (i >= panels_) break;
+      typename Ctx::Weights& weights = context.weights(stage, first_panel(context) + i);
+      ptx::copy_bulk(weights.codes, codes_ + (i * matrix.squares() + step) * Ctx::Layout::kWords,
+                     code_bytes, full);
+      const uint64_t line = line_ + i * matrix.groups + (step * kSquare >> matrix.group_shift);
+      if constexpr (Codec::kScales != Scales::kNone) {
+        ptx::copy_bulk(weights.scales, matrix.scales.as<char>() + line * line_bytes, scale_bytes,
+                       full);
+      }
+      if constexpr (Codec::kZeroPoints)
+        ptx::copy_bulk(weights.zeros, matrix.zeros + line * kSquare, zero_bytes, full);
+    }
+  }
+
+ private:
+  using Codec = typename Ctx::Codec;
+  static constexpr int kPanels = Ctx::kPanels / Ctx::kLoaderWarps;
+
+  static __device__ int first_panel(const Ctx& context) {
+    return (context.warp - Ctx::kWarps) * kPanels;
+  }
+
+  const uint32_t* codes_ = nullptr;
+  unsigned line_ = 0;
+  int panels_ = 0;
+};
+
 // Gathers a block's input rows. Their indices stay in registers for all of the block's tiles.
 template <class Ctx>
 class InputLoader {
@@ -70,7 +121,7 @@ class InputLoader {
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
       const int row = block.first + token(i);
-      rows_[i] = token(i) >= block.count ? -1 : rows ? rows[row] : row;
+      rows_[i] = token(i) >= unsigned(block.count) ? -1 : rows ? rows[row] : row;
     }
   }
 
@@ -81,10 +132,9 @@ class InputLoader {
     const bool inside = column < columns;
     const char* source =
         static_cast<const char*>(context.projection().input) + (inside ? 2 * column : 0);
-    auto* target = context.inputs(slot).at(token(0), chunk);
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
-      ptx::copy_or_zero_async_if(rows_[i] >= 0, target + i * kRowsAtOnce * 8,
+      ptx::copy_or_zero_async_if(rows_[i] >= 0, context.inputs(slot).at(token(i), chunk),
                                  source + uint64_t{unsigned(rows_[i])} * (2 * columns), inside);
     }
   }
@@ -92,9 +142,10 @@ class InputLoader {
  private:
   static constexpr int kRowsAtOnce = Ctx::kLoaderWarps * kLanes / 8;
   static constexpr int kRowsPerThread = ceil_div(Ctx::kTokens, kRowsAtOnce);
-  static_assert(kRowsPerThread == 1 || kRowsAtOnce % 8 == 0, "a thread's rows swizzle alike");
 
-  static __device__ int token(int i) { return threadIdx.x / 8 % kRowsAtOnce + i * kRowsAtOnce; }
+  static __device__ unsigned token(int i) {
+    return threadIdx.x / 8 % kRowsAtOnce + i * kRowsAtOnce;
+  }
 
   int rows_[kRowsPerThread] = {};
 };
@@ -130,9 +181,9 @@ class Loader {
 
  private:
   __device__ __forceinline__ void open(const Ctx& context, const Schedule& schedule) {
-    const Segment segment = schedule.segment(opened_++);
-    const RowBlock block = context.projection().blocks[schedule.block(segment)];
-    weights_.open(context, block.expert, schedule.row_tile(segment));
+    const Segment segment = schedule.segment(context.arguments, opened_++);
+    const RowBlock block = segment.block;
+    weights_.open(context, block.expert, segment.row_tile);
 
     // A ring that holds whole rows comes round to the same inputs, so a block's further tiles find
     // them in place. That needs the steps to go on without a gap.
@@ -146,7 +197,7 @@ class Loader {
     end_ = segment.end;
   }
 
-  WeightLoader<Ctx> weights_;
+  std::conditional_t<Ctx::kHopper, BulkWeightLoader<Ctx>, WeightLoader<Ctx>> weights_;
   InputLoader<Ctx> inputs_;
   RingPosition position_;
   int opened_ = 0, step_ = 0, end_ = 0;

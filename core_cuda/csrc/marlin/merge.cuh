@@ -10,12 +10,12 @@ namespace twinmoe::marlin {
 
 // Returns whether this warp now holds the tile's complete sums.
 template <class Ctx>
-__device__ __forceinline__ bool merge_partial_sums(const Ctx& context, const Schedule& schedule,
-                                                   Segment segment, int count,
+__device__ __forceinline__ bool merge_partial_sums(const Ctx& context, const Segment& segment,
                                                    typename Ctx::Sums& sums) {
   constexpr int kFragments = Ctx::kOctets * Ctx::kStrips;
   using Part = Vector<float, 4>[kFragments][kLanes];
-  const int first = schedule.first_worker(segment), last = schedule.last_worker(segment);
+  const int first = segment.first_worker, last = segment.last_worker, count = segment.block.count;
+  if (first == last) return true;
   // A worker shares at most two tiles: one that it starts, and one that an earlier worker started.
   const auto part_of = [&](int worker) -> Part& {
     const int index = (2 * worker + (worker == first)) * Ctx::kWarps + context.warp;

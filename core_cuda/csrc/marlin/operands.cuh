@@ -24,23 +24,6 @@ class LaneWeights {
       const int group = (first_half + half) * (context.arguments.groups_per_square - 1);
       return group * kSquare + context.row_in_panel();
     };
-    const auto read_scales = [&]<class Scale>(Scale) {
-#pragma unroll
-      for (int half = 0; half < Halves; ++half) {
-        load_widened(scales_[half], reinterpret_cast<const Scale*>(weights.scales) + line(half));
-      }
-    };
-    if constexpr (Codec::kScales == Scales::kFloat) {
-      const Dtype dtype = context.matrix().scales.dtype;
-      if (dtype == Dtype::kBfloat16) {
-        read_scales(Bfloat16{});
-      } else if (dtype == Dtype::kFloat16) {
-        read_scales(Float16{});
-      } else {
-        read_scales(float{});
-      }
-    }
-
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       if constexpr (Codec::kZeroPoints) bytes_[i] = read_bytes(weights.zeros, line(i / 2));
@@ -59,6 +42,24 @@ class LaneWeights {
       const auto& piece = weights.codes[context.first_strip() + i / kWords][word / 4][context.lane];
       const auto words = *reinterpret_cast<const Vector<uint32_t, kAtOnce>*>(&piece[word % 4]);
       memcpy(&codes_[i / kWords][i % kWords], &words, sizeof words);
+    }
+
+    // Last, so that its branch does not hold back the other loads.
+    const auto read_scales = [&]<class Scale>(Scale) {
+#pragma unroll
+      for (int half = 0; half < Halves; ++half) {
+        load_widened(scales_[half], reinterpret_cast<const Scale*>(weights.scales) + line(half));
+      }
+    };
+    if constexpr (Codec::kScales == Scales::kFloat) {
+      const Dtype dtype = context.matrix().scales.dtype;
+      if (dtype == Dtype::kBfloat16) {
+        read_scales(Bfloat16{});
+      } else if (dtype == Dtype::kFloat16) {
+        read_scales(Float16{});
+      } else {
+        read_scales(float{});
+      }
     }
   }
 

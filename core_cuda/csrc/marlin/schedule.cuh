@@ -12,57 +12,72 @@ namespace twinmoe::marlin {
 
 // Steps [begin, end) of one tile.
 struct Segment {
-  int tile, begin, end;
+  RowBlock block;
+  int row_tile, begin, end;
+  int first_worker, last_worker;  // those that share the tile
 };
 
+// All of it is unsigned, as that divides faster.
 class Schedule {
  public:
   __device__ Schedule(const Arguments& arguments, int tile_rows)
       : depth_(arguments.projection.matrix.squares()),
-        row_tiles_(ceil_div(arguments.projection.matrix.rows, tile_rows)),
-        run_(arguments.run) {
-    const int workers = gridDim.x, tiles = arguments.projection.blocks.count() * row_tiles_;
-    dealt_ = tiles / workers / run_ * run_;
-    const int steps = (tiles - dealt_ * workers) * depth_;
-    share_ = round_up(max(ceil_div(steps, workers), kMinShare), arguments.share_step);
+        row_tiles_(ceil_div(arguments.projection.matrix.rows, tile_rows)) {
+    const unsigned workers = gridDim.x, run = arguments.run;
+    const unsigned tiles = arguments.projection.blocks.count() * row_tiles_;
+    dealt_ = tiles < workers * run ? 0 : tiles / (workers * run) * run;
+    const unsigned steps = (tiles - dealt_ * workers) * depth_;
+    share_ = max(ceil_div(steps, workers), kMinShare);
+    if (arguments.whole_tiles) share_ = round_up(share_, depth_);
     end_ = min(begin() + share_, steps);
-    segments_ = dealt_ + (begin() < end_ ? (end_ - 1) / depth_ - begin() / depth_ + 1 : 0);
+    first_tile_ = begin() / depth_;
+    segments_ = dealt_ + (begin() < end_ ? (end_ - 1) / depth_ - first_tile_ + 1 : 0);
   }
 
   __device__ int segments() const { return segments_; }
 
-  __device__ Segment segment(int index) const {
+  __device__ __forceinline__ Segment segment(const Arguments& arguments, unsigned index) const {
+    Segment segment{
+        .begin = 0, .end = static_cast<int>(depth_), .first_worker = 0, .last_worker = 0};
+    unsigned tile, start = 0;
     if (index < dealt_) {
-      return {static_cast<int>(index / run_ * gridDim.x + blockIdx.x) * run_ + index % run_, 0,
-              depth_};
+      const unsigned run = arguments.run;
+      tile = (index / run * gridDim.x + blockIdx.x) * run + index % run;
+    } else {
+      start = (first_tile_ + index - dealt_) * depth_;
+      tile = dealt_ * gridDim.x + first_tile_ + index - dealt_;
+      segment.begin = max(begin(), start) - start;
+      segment.end = min(end_ - start, depth_);
     }
-    const int tile = begin() / depth_ + index - dealt_, start = tile * depth_;
-    return {dealt_tiles() + tile, max(begin() - start, 0), min(end_ - start, depth_)};
-  }
-
-  __device__ int block(Segment segment) const { return segment.tile / row_tiles_; }
-  __device__ int row_tile(Segment segment) const { return segment.tile % row_tiles_; }
-  __device__ bool is_whole(Segment segment) const { return segment.end - segment.begin == depth_; }
-
-  // The consecutive workers that share a tile which is not whole.
-  __device__ int first_worker(Segment segment) const {
-    return (segment.tile - dealt_tiles()) * depth_ / share_;
-  }
-  __device__ int last_worker(Segment segment) const {
-    return ((segment.tile - dealt_tiles() + 1) * depth_ - 1) / share_;
+    segment.block = arguments.projection.blocks[tile / row_tiles_];
+    segment.row_tile = tile % row_tiles_;
+    if (segment.end - segment.begin != depth_) {
+      segment.first_worker = start / share_;
+      segment.last_worker = (start + depth_ - 1) / share_;
+    }
+    return segment;
   }
 
  private:
   // Below this, merging the partial sums costs more than the split saves.
-  static constexpr int kMinShare = 2;
+  static constexpr unsigned kMinShare = 2;
 
-  __device__ int begin() const { return blockIdx.x * share_; }
-  __device__ int dealt_tiles() const { return dealt_ * gridDim.x; }
+  __device__ unsigned begin() const { return blockIdx.x * share_; }
 
-  int depth_, row_tiles_, run_;
-  int dealt_;        // whole tiles for each worker
-  int share_, end_;  // in steps of the remaining tiles
-  int segments_;
+  unsigned depth_, row_tiles_;
+  unsigned dealt_;                     // whole tiles for each worker
+  unsigned share_, end_, first_tile_;  // in the steps and tiles that remain
+  unsigned segments_;
 };
+
+// The schedule is needed only between tiles, so it lives in shared memory and not in registers.
+template <class Ctx>
+__device__ __forceinline__ const Schedule& share_schedule(const Ctx& context) {
+  static_assert(sizeof(Schedule) <= Ctx::kScheduleBytes);
+  Schedule& schedule = *reinterpret_cast<Schedule*>(context.shared);
+  if (threadIdx.x == 0) schedule = Schedule(context.arguments, Ctx::kRows);
+  __syncthreads();
+  return schedule;
+}
 
 }  // namespace twinmoe::marlin

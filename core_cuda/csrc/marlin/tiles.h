@@ -14,12 +14,14 @@ struct Tile {
   int warps;   // that multiply
   int stages;  // of the copy pipeline, each one square deep
   int blocks_per_sm;
-  bool hopper = false;  // for the wgmma kernel
+  bool hopper = false;  // for the kernel with warps that only copy
 
+  constexpr bool wgmma() const { return hopper && tokens > 32; }
+  constexpr bool narrow() const { return tokens <= 16; }
   constexpr int rows() const { return warps * strips * kFragment; }
 };
 
-// The portable tiles come in order of `tokens`, then Hopper's. Wider codes take fewer strips or
+// The portable tiles, then Hopper's, each in order of `tokens`. Wider codes take fewer strips or
 // stages, to fit shared memory.
 template <int Bits>
 struct Tiles;
@@ -29,7 +31,9 @@ struct Tiles<4> {
   static constexpr Tile kAll[] = {
       {.tokens = 8, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 3},
       {.tokens = 16, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 3},
-      {.tokens = 48, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 64, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 8, .strips = 4, .warps = 4, .stages = 5, .blocks_per_sm = 3, .hopper = true},
+      {.tokens = 16, .strips = 4, .warps = 4, .stages = 5, .blocks_per_sm = 3, .hopper = true},
       {.tokens = 128, .strips = 2, .warps = 8, .stages = 8, .blocks_per_sm = 1, .hopper = true},
   };
 };
@@ -38,8 +42,9 @@ template <>
 struct Tiles<8> {
   static constexpr Tile kAll[] = {
       {.tokens = 16, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 3},
-      {.tokens = 48, .strips = 4, .warps = 4, .stages = 3, .blocks_per_sm = 2},
-      {.tokens = 128, .strips = 2, .warps = 8, .stages = 6, .blocks_per_sm = 1, .hopper = true},
+      {.tokens = 64, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 16, .strips = 2, .warps = 4, .stages = 5, .blocks_per_sm = 3, .hopper = true},
+      {.tokens = 96, .strips = 2, .warps = 8, .stages = 6, .blocks_per_sm = 1, .hopper = true},
   };
 };
 
@@ -48,6 +53,7 @@ struct Tiles<16> {
   static constexpr Tile kAll[] = {
       {.tokens = 16, .strips = 1, .warps = 4, .stages = 4, .blocks_per_sm = 3},
       {.tokens = 64, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 2},
+      {.tokens = 16, .strips = 1, .warps = 4, .stages = 6, .blocks_per_sm = 3, .hopper = true},
       {.tokens = 128, .strips = 2, .warps = 8, .stages = 4, .blocks_per_sm = 1, .hopper = true},
   };
 };
@@ -68,20 +74,18 @@ struct TileChoice {
 // The narrowest tile that most experts' rows fit in, so that their weights are read once. The
 // routing is on the device, so this goes by the mean and spread of uniform routing.
 inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
-  constexpr int kMostWithoutWgmma = 16;
   const float mean = static_cast<float>(problem.slots()) / problem.routing.experts;
-  const float most_rows = std::fmin(problem.tokens, mean + 2 * std::sqrt(mean));
+  const float most_rows = std::fmin(problem.tokens, mean + 1.5f * std::sqrt(mean));
 
   // wgmma takes one type for both operands, and unquantized weights keep theirs.
   const bool mixed =
       problem.up.format == Format::kUnquantized && problem.up.codes.dtype != problem.dtype;
-  const bool wgmma = hopper && !mixed && most_rows > kMostWithoutWgmma;
 
   TileChoice choice{};
   with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
     const auto& tiles = Tiles<Codec::kBits>::kAll;
     for (int index = 0; index < std::ssize(tiles); ++index) {
-      if (tiles[index].hopper != wgmma) continue;
+      if (tiles[index].hopper != (hopper && !mixed)) continue;
       choice = {index, tiles[index], tiles[index].tokens};
       if (tiles[index].tokens >= most_rows) break;
     }
@@ -90,7 +94,7 @@ inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
   // Merging wide tiles is dear, so a small dense layer gets its parallelism from narrower blocks.
   constexpr int kEnoughTiles = 64, kFewestRows = 32;
   const int row_tiles = ceil_div(problem.up.rows, choice.tile.rows());
-  while (wgmma && !problem.routed && choice.block_rows > kFewestRows &&
+  while (choice.tile.wgmma() && !problem.routed && choice.block_rows > kFewestRows &&
          ceil_div(problem.tokens, choice.block_rows) * row_tiles < kEnoughTiles) {
     choice.block_rows /= 2;
   }

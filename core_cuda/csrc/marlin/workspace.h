@@ -13,11 +13,13 @@ struct Workspace {
   static constexpr int kMaxWorkers = 768;
   static constexpr int64_t kMaxPartialBytes = 40 << 20;
   static constexpr int kMaxGemms = 3;
+  static constexpr int kMaxFusedSumTokens = 32;
 
   TileChoice choice;
   int max_blocks, max_workers;
+  int sum_arrivals;  // how many the last GEMM needs to sum the tokens' rows too; else 0
   Grouping grouping;
-  int* arrivals;    // [kMaxGemms][max_workers][warps]
+  int* arrivals;    // [kMaxGemms][max_workers][warps], then `sum_arrivals`
   float* partials;  // [max_workers][2][tile]
   uint16_t* gate;   // [rows, intermediate], for a gate apart from up
   uint16_t* activated;
@@ -35,6 +37,9 @@ struct Workspace {
     max_workers = std::min({int64_t{kMaxWorkers}, kMaxPartialBytes / 4 / worker_floats,
                             std::max(steps(problem.up), steps(problem.down))});
 
+    const bool fuse_sum = problem.routed && tile.narrow() && problem.tokens <= kMaxFusedSumTokens;
+    sum_arrivals = fuse_sum ? problem.tokens * problem.down.panels() : 0;
+
     const auto take = [&]<class T>(T*& part, int64_t count) {
       const uintptr_t address = reinterpret_cast<uintptr_t>(problem.scratch) + bytes;
       part = count ? reinterpret_cast<T*>(address) : nullptr;
@@ -45,7 +50,7 @@ struct Workspace {
     take(grouping.row_tokens, routed_rows);
     take(grouping.row_weights, problem.routed ? rows + tile.tokens : 0);  // read a tile at a time
     take(grouping.slot_rows, routed_rows);
-    take(arrivals, kMaxGemms * arrivals_per_gemm());
+    take(arrivals, kMaxGemms * arrivals_per_gemm() + sum_arrivals);
     take(partials, max_workers * worker_floats);
     take(gate, problem.up.stack == 2 ? rows * problem.intermediate() : 0);
     take(activated, rows * problem.intermediate());

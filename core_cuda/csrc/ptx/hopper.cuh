@@ -1,4 +1,4 @@
-// What only sm_90a has: wgmma and register reallocation, and the barriers that go with them.
+// What the Hopper kernel uses: barriers, bulk copies, register reallocation and wgmma.
 #pragma once
 
 #include "ptx/memory.cuh"
@@ -11,20 +11,46 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
+constexpr bool kMayLackWgmma = !kHasWgmma;
+
 // In shared memory. A phase ends when its count of arrivals is reached.
 using Barrier = uint64_t;
 
 __device__ __forceinline__ void initialize(Barrier& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
+  asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(
+                   shared_address(&barrier)),
+               "r"(arrivals)
                : "memory");
+}
+
+// True in one lane of the warp.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.s32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
 }
 
 // One arrival, after what any lane did before.
 __device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
   __syncwarp();
-  asm volatile("{.reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
-                   shared_address(&barrier))
+  if (elect_one())
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// One arrival, which also holds the phase open until bulk copies have brought `bytes`.
+__device__ __forceinline__ void arrive_expecting(Barrier& barrier, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(bytes)
                : "memory");
+}
+
+__device__ __forceinline__ void copy_bulk(void* shared, const void* global, unsigned bytes,
+                                          Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
 
 // One arrival, once this thread's copies so far have landed.
@@ -57,9 +83,7 @@ __device__ __forceinline__ void grow_registers() {
 
 // wgmma reads shared memory through another proxy than cp.async writes it.
 __device__ __forceinline__ void show_copies_to_wgmma() {
-#ifndef NOFENCE
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
 }
 
 // Rows of 128 bytes under the 128-byte swizzle, aligned to 1024. Adding kDescriptorStep moves on

@@ -3,6 +3,7 @@
 
 #include "api/launch.cuh"
 #include "marlin/stages.h"
+#include "routing/token_sum.cuh"
 
 namespace twinmoe::gpu {
 
@@ -27,9 +28,7 @@ void launch_clear(const Launcher& launcher, Counters counters);
 void launch_reorder(const Launcher& launcher, const marlin::Projection& projection, int max_blocks,
                     int block_rows);
 
-// `routed` holds each row's output, already weighted.
-void launch_combine(const Launcher& launcher, const LayerProblem& problem, const int* slot_rows,
-                    const void* routed);
+void launch_combine(const Launcher& launcher, const TokenSum& sum, Dtype dtype);
 
 void launch_logits(const Launcher& launcher, const RouteProblem& problem);
 

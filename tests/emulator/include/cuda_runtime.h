@@ -29,6 +29,7 @@ inline int major = 8;
 inline int shared_per_sm = 228 << 10;
 
 void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel);
+void require(bool condition, const char* fault);
 void sync_block();
 
 struct Barrier {

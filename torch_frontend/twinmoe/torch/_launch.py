@@ -13,6 +13,7 @@ from twinmoe._specs import Spec
 from twinmoe.torch._arguments import Operands, Options, describe
 
 _ALIGNMENT = 16
+_STRIDED = torch.strided
 _MAX_KEYS = 1024
 _MAX_LAUNCHES_PER_KEY = 8
 
@@ -108,14 +109,14 @@ _LAUNCHES: dict[object, tuple[Launch, ...]] = {}
 
 def _key(op: Op, operands: Operands, options: Options, first: Tensor) -> object:
     # The types tell which operands are given, and 1 from True. `Launch.fits` checks the rest.
-    return op, options, first.numel(), first.get_device(), *map(type, operands + options)
+    return op, options, first.numel(), first.get_device(), tuple(map(type, operands + options))
 
 
 def find(op: Op, operands: Operands, options: Options, given: list[Tensor]) -> Launch | None:
     """The launch of an earlier call like this one. `given` is the operands that are not None."""
     try:
         for tensor in given:
-            if tensor.is_nested or tensor.layout is not torch.strided:
+            if tensor.is_nested or tensor.layout is not _STRIDED:
                 return None  # `fits` aborts the process on a tensor that has no strides
         launches = _LAUNCHES.get(_key(op, operands, options, given[0]), ())
     except (AttributeError, IndexError, TypeError):

@@ -6,15 +6,32 @@
 
 namespace twinmoe::ptx {
 
-constexpr bool kHasWgmma = true;
+constexpr bool kHasWgmma = true, kMayLackWgmma = true;
 
 using emulator::Barrier;
+
+inline int expected_bytes = 0;
 
 inline void initialize(Barrier& barrier, uint16_t arrivals) { barrier = {arrivals, 0, 0}; }
 
 inline void arrive_as_warp(Barrier& barrier) {
   __syncwarp();
   if (emulator::lane() == 0) barrier.arrive();
+}
+
+inline bool elect_one() { return emulator::lane() == 0; }
+
+// Bulk copies land at once, before any other thread runs.
+inline void arrive_expecting(Barrier& barrier, unsigned bytes) {
+  emulator::require(expected_bytes == 0, "a barrier expects bytes that were not copied");
+  expected_bytes = bytes;
+  barrier.arrive();
+}
+
+inline void copy_bulk(void* shared, const void* global, unsigned bytes, Barrier&) {
+  emulator::require((uintptr_t(shared) | uintptr_t(global) | bytes) % 16 == 0, "misaligned copy");
+  expected_bytes -= bytes;
+  memcpy(shared, global, bytes);
 }
 
 inline void arrive_after_copies(Barrier& barrier) {
