@@ -61,6 +61,8 @@ struct PackCodes {
     const Cell corner = Layout::cell({first_word, 0});
     const Line lines[2] = {locate(panel, corner.row), locate(panel, corner.row + 1)};
 
+    // Unrolled so that the offsets are constants. nvcc 13.0 gets them wrong in a real loop.
+    TWINMOE_UNROLL
     for (int piece = 0; piece < Bits / 4; ++piece) {
       Vector<uint32_t, 4> words{};
       TWINMOE_UNROLL

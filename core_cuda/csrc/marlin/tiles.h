@@ -30,7 +30,7 @@ template <>
 struct Tiles<4> {
   static constexpr Tile kAll[] = {
       {.tokens = 8, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 3},
-      {.tokens = 16, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 3},
+      {.tokens = 16, .strips = 4, .warps = 4, .stages = 4, .blocks_per_sm = 2},
       {.tokens = 64, .strips = 2, .warps = 4, .stages = 4, .blocks_per_sm = 2},
       {.tokens = 8, .strips = 4, .warps = 4, .stages = 5, .blocks_per_sm = 3, .hopper = true},
       {.tokens = 16, .strips = 4, .warps = 4, .stages = 5, .blocks_per_sm = 3, .hopper = true},
