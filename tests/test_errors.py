@@ -133,7 +133,7 @@ def test_moe_block(backend):
         ({"shared": random_layer(1, 128, 32).experts}, ValueError, "^block.shared takes 128"),
         ({"shared_gate": gate}, ValueError, "^block.shared_gate .* needs block.shared"),
         ({"shared_gate": gate[0], **shared}, ValueError, r"^block.shared_gate must be \[1, 64\]"),
-        ({"shared_gate": gate.astype(np.int32), **shared}, TypeError, "must have dtype .*int32"),
+        ({"shared_gate": gate.astype(np.int32), **shared}, TypeError, "^block.shared_gate .*int32"),
     ]
     cases = [
         ({"block": EXPERTS}, TypeError, "^block must be of type Block"),

@@ -2,7 +2,7 @@
 
 from twinmoe import _ops
 from twinmoe._declare import Call
-from twinmoe._specs import check_type
+from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_type
 from twinmoe._weights import Array, Block, Experts, Router, Weight
 
 
@@ -117,7 +117,10 @@ def _check_block(block: Block[Array]) -> None:
             raise ValueError(
                 f"block.{name} takes {experts.hidden_size} inputs but block.router {shape[1]}"
             )
-    if block.shared_gate is not None and (
-        block.shared is None or tuple(getattr(block.shared_gate, "shape", ())) != (1, shape[1])
-    ):
-        raise ValueError(f"block.shared_gate must be [1, {shape[1]}], and needs block.shared")
+    if block.shared_gate is not None:
+        # It runs as a router, whose checks would give it the router's name.
+        gate = block.shared_gate
+        if block.shared is None or tuple(getattr(gate, "shape", ())) != (1, shape[1]):
+            raise ValueError(f"block.shared_gate must be [1, {shape[1]}], and needs block.shared")
+        dtype = str(getattr(gate, "dtype", None)).removeprefix("torch.")
+        check_array("block.shared_gate", Spec((), dtype), (), FLOAT_DTYPES)
