@@ -11,6 +11,8 @@ Batch = TypeVar("Batch")
 Run = Callable[[Batch], torch.Tensor]
 
 WARM_SAMPLES, SAMPLES = 3, 9
+# A capture frees cached memory. For a while after that, streaming kernels are up to 15% slower.
+SETTLE_SECONDS = 0.03
 
 
 def median_of(sample: Callable[[], float]) -> float:
@@ -31,6 +33,8 @@ def graph_us(
         for batch in batches:
             run(batch)
 
+    if evictor is not None:
+        time.sleep(SETTLE_SECONDS)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
 
     def replay() -> float:

@@ -133,7 +133,7 @@ class Core(Backend):
             masked_silu_mul=partial(_activations.masked_silu_mul, call, zero_padding=False),
             masked_quant=partial(masked, gated=False),
             masked_act_quant=partial(masked, gated=True),
-            group_tokens=partial(_stages.group_tokens, call, describe),
+            group_tokens=partial(_stages.group_tokens, call),
             grouped_matmul=partial(_stages.grouped_matmul, call, batch_invariant=False),
             combine_tokens=partial(_stages.combine_tokens, call),
         )

@@ -10,7 +10,7 @@ from layers import random_layer
 
 # I is no power of two, and spans several of either example's blocks.
 SIZES = 4, 64, 576
-STAGES = ["group_slots", "gather_rows", "grouped_matmul", "triton", "grouped_matmul", "sum_rows"]
+STAGES = [*["group_tokens"] * 2, "grouped_matmul", "triton", "grouped_matmul", "sum_rows"]
 
 
 def make_case(tokens, dtype="bfloat16"):

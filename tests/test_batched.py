@@ -44,6 +44,26 @@ def test_any_hint_is_safe(backend, expected_count):
     check(backend, layer, LOADS["wide"], 200, expected_count=expected_count)
 
 
+@every_kernel
+@pytest.mark.parametrize("load", [(0, 0, 0), (27, 0, 0), (27, 1, 0), (200, 130, 0)], ids=str)
+def test_one_pass_takes_all_the_rows(backend, load):
+    """Without a hint, the mean count chooses it. Up to 9 that is the first."""
+    padding = check(backend, random_layer(3, 80, 48), load, 200)
+    assert (padding.view(np.uint16) == 0xFFFF).all(), "it was written"
+
+
+@only("guarded", "emulated-hopper")
+@each_dtype
+@pytest.mark.parametrize("options", [{}, *OPTIONS], ids=["plain", "act-order", "gate apart"])
+def test_folded_scales(backend, options, dtype):
+    layer, load = random_layer(3, 144, 80, **options), (70, 0, 101)
+    padding = check(backend, layer, load, 120, dtype, expected_count=60)
+    assert (padding.view(np.uint16) == 0xFFFF).all(), "it was written"
+    (x, ids, weights), (rows, _), valid = as_batches(layer, load, 120, dtype)
+    y = backend.moe_batched(rows, layer.experts, np.int32(load), expected_count=60)
+    layer.assert_close(y[valid], layer.expected(x, ids, np.ones_like(weights)))
+
+
 @only("torch", "jax", "guarded", "emulated", "emulated-hopper")
 @each_dtype
 @pytest.mark.parametrize("options", OPTIONS, ids=["act-order", "gate apart"])

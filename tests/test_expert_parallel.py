@@ -54,6 +54,29 @@ def test_any_tokens_on_each_rank(backend, mode, counts):
     assert_near(run(backend, layer.experts, inputs, counts, mode), layer.expected(*inputs))
 
 
+@kernels
+@each_mode
+@pytest.mark.parametrize(
+    ("hidden", "tokens", "activations"), [(16, 1100, None), (4112, 1, None), (4112, 1, "fp8")]
+)
+def test_many_slots_and_wide_tokens_arrive(backend, mode, hidden, tokens, activations):
+    """The first are counted in a launch of their own, and the second move in slices."""
+    layer = random_layer(16, hidden, 16)
+    x, ids, weights = layer.inputs(2 * tokens, 8)
+
+    def body(call, group):
+        own, *routing = own_rows([x, ids, weights], (tokens, tokens), group.rank)
+        experts, options = shard(layer.experts, group.rank, 2), options_of(mode, activations)
+        sent = _expert_parallel.dispatch(call, group, own, experts, *routing, None, options)
+        share = sent.weights if sent.ids is None else sent.weights.sum(1)
+        with np.errstate(invalid="ignore"):  # of the rows that nothing was sent to
+            outputs = (sent.x.astype(np.float32) * share[..., None]).astype(x.dtype)
+        return _expert_parallel.combine(call, group, outputs, sent)
+
+    arrived = quantizing_oracle.round_trip(x, "fp8") if activations else x.astype(float)
+    assert_near(np.concatenate(run_ranks(backend, 2, body)), arrived * weights.sum(1)[:, None])
+
+
 @only("guarded")
 @each_mode
 @pytest.mark.parametrize("scheme", KERNELS, ids=str)

@@ -159,7 +159,10 @@ def _between_processes(rank, world, device):
 
 
 @pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.gpu)])
-def test_between_processes(device, world):
+def test_between_processes(device, world, monkeypatch):
+    if device == "cuda" and jax.__version_info__ >= (0, 11, 1):
+        flag = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback=true"
+        monkeypatch.setenv("XLA_FLAGS", flag)
     config = {"jax_platforms": device, "jax_num_cpu_devices": 1}
     with Ranks(world, start_jax, find_address(), config, [0]) as ranks:
         ranks.run(_between_processes, device)

@@ -9,6 +9,7 @@ import torch
 
 import oracle
 import quantizing_oracle
+import test_fp8_cores
 import twinmoe.torch as tm
 from harness import Torch, assert_close, assert_same_bits, only, tree_map
 from layers import random_layer
@@ -125,6 +126,36 @@ def test_real_sizes(sizes, group_size, dtype, top_k):
 )
 def test_more_than_2_to_the_31_elements(sizes, top_k, tokens):
     check("cuda", sizes, 32, "bfloat16", top_k, [tokens])
+
+
+def repeated(layer, count):
+    """The layer's one expert, so many times."""
+    return tree_map(lambda a: Torch("cuda").put(a).repeat_interleave(count, 0), layer.experts)
+
+
+@gpu
+@pytest.mark.parametrize("count", [9, 10, 70, 71])
+def test_batches_of_a_large_layer_on_each_side_of_its_passes(count):
+    backend, layer = Torch("cuda"), random_layer(1, 1024, 512)
+    x, ids, weights = layer.inputs(count, 1)
+    batches = backend.put(np.pad(x, [(0, 100 - count), (0, 0)])).repeat(512, 1, 1)
+    y = tm.moe_batched(batches, repeated(layer, 512), torch.full((512,), count, device="cuda"))
+    want = layer.expected(x, ids, np.ones_like(weights))
+    assert_close(backend.get(y[::73, :count].flatten(0, 1)), np.tile(want, (8, 1)))
+
+
+@gpu
+@pytest.mark.parametrize("scheme", test_fp8_cores.SCHEMES, ids=str)
+@pytest.mark.parametrize("sizes", [(4096, 256), (2048, 768)], ids=str)
+def test_fp8_tensor_cores_at_real_sizes(scheme, sizes):
+    backend, layer = Torch("cuda"), random_layer(1, *sizes, scheme)
+    x, ids, weights = layer.inputs(64, 1)
+    x = test_fp8_cores.thin_out(x)
+    want, certain = quantizing_oracle.moe(layer, x, ids, weights, "fp8")
+    rows = np.random.default_rng(0).choice(np.flatnonzero(certain), 20_000)
+    chosen = torch.randint(40, (len(rows), 1), device="cuda")
+    y = tm.moe(backend.put(x[rows]), repeated(layer, 40), chosen, backend.put(weights[rows]), "fp8")
+    assert_close(backend.get(y[::5].contiguous()), want[rows[::5]])
 
 
 @gpu

@@ -76,3 +76,9 @@ def test_nan_stays_in_its_row(backend, act_order, tokens):
     spoiled = np.isin(np.arange(tokens), [0, 2, tokens - 1])
     assert not np.isfinite(y[spoiled].astype(np.float32)).any()
     assert_same_bits(y[~spoiled], clean[~spoiled])
+
+
+@only("guarded", "emulated-hopper")
+def test_many_rows_in_a_format_that_experts_would_fold(backend):
+    dense = random_dense(512, 512)
+    dense.check(backend, dense.inputs(3000))

@@ -154,7 +154,7 @@ def test_what_is_not_finite_shows_in_its_group_alone(backend):
 
 
 @every_backend
-@pytest.mark.parametrize(("experts", "max_tokens"), [(70, 3), (3, 0), (0, 3)])
+@pytest.mark.parametrize(("experts", "max_tokens"), [(70, 3), (4400, 3), (3, 0), (0, 3)])
 def test_any_number_of_experts(backend, experts, max_tokens):
     counts = np.arange(experts, dtype=np.int32) % 4
     x, valid = batches(128, counts=counts, max_tokens=max_tokens)

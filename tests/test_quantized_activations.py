@@ -8,7 +8,7 @@ import pytest
 import oracle
 import quantizing_oracle
 from harness import assert_close, assert_same_bits, each_dtype, every_kernel, only
-from layers import KERNELS, NVFP4, UNQUANTIZED, random_layer
+from layers import KERNELS, LOADS, NVFP4, UNQUANTIZED, random_layer
 from test_batched import as_batches
 from twinmoe import Block, Router
 
@@ -50,10 +50,29 @@ def test_options(backend, activations, dtype):
     check(y, layer, inputs, activations)
 
 
+@only("guarded", "emulated-hopper")
+@each_recipe
+@pytest.mark.parametrize("load", LOADS.values(), ids=LOADS)
+def test_every_tile_quantizes_its_outputs(backend, activations, load):
+    layer = random_layer(10, 80, 144, NVFP4)
+    x, ids, weights = layer.loaded_inputs(load)
+    y = backend.moe(x, layer.experts, ids, weights, activations=activations)
+    check(y, layer, (x, ids, weights), activations)
+
+
+@only("guarded", "emulated-hopper")
+def test_teams_quantize_their_outputs_once(backend):
+    layer = random_layer(1, 4112, 48, NVFP4)
+    x, ids, weights = layer.inputs(7, 1)
+    y = backend.moe(x, layer.experts, ids, weights, activations="nvfp4")
+    check(y, layer, (x, ids, weights), "nvfp4")
+
+
 @every_kernel
 @each_recipe
-def test_a_batch_that_would_fold_its_scales(backend, activations):
-    layer = random_layer(2, 64, 32)
+@pytest.mark.parametrize("act_order", [None, "all"])
+def test_a_batch_that_folds_its_scales(backend, activations, act_order):
+    layer = random_layer(2, 64, 32, act_order=act_order)
     x, ids, weights = layer.inputs(70, 2)
     y = backend.moe(x, layer.experts, ids, weights, activations=activations)
     check(y, layer, (x, ids, weights), activations)

@@ -9,6 +9,7 @@ import pytest
 
 import test_batched
 import test_expert_parallel
+import test_fp8_cores
 import test_masked
 import test_nvfp4
 import test_quantized_activations
@@ -114,12 +115,32 @@ def test_batches_and_quantized_activations(backend):
     test_batched.test_any_hint_is_safe(backend, 50)
     test_quantized_activations.test_options(backend, "fp8", "bfloat16")
     test_quantized_activations.test_calibrated_scales(backend, "float16", 7)
+    test_quantized_activations.test_teams_quantize_their_outputs_once(backend)
+    for activations, load in ("fp8", "wide"), ("nvfp4", "widest"):
+        test_quantized_activations.test_every_tile_quantizes_its_outputs(
+            backend, activations, LOADS[load]
+        )
+
+
+def test_folded_batches(backend):
+    layer = random_layer(3, 144, 80)
+    test_batched.check(backend, layer, (70, 0, 101), 120, expected_count=60)
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", test_fp8_cores.SCHEMES, ids=str)
+def test_fp8_tensor_cores(backend, scheme, dtype):
+    layer = random_layer(2, 272, 144, scheme)
+    test_fp8_cores.check_thinned(backend, layer, *layer.loaded_inputs((9, 250), dtype))
 
 
 def test_stages_apart(backend):
     test_stages.test_the_stages_make_the_layer(backend)
     test_stages.test_counts_are_clamped(backend)
-    test_stages.test_rows_out_of_range_add_nothing(backend, "float16")
+    test_stages.test_rows_out_of_range_add_nothing(backend, "float16", 11)
+    test_stages.test_grouping_is_stable(backend, 2800, 3, 1100)
+    for tokens in 200, 2200:
+        test_stages.test_sums_of_many_tokens(backend, tokens)
 
 
 @test_expert_parallel.each_mode
@@ -129,3 +150,4 @@ def test_exchanges(backend, mode):
             backend, mode, activations
         )
     test_expert_parallel.test_padding_reaches_nothing(backend, mode)
+    test_expert_parallel.test_many_slots_and_wide_tokens_arrive(backend, mode, 4112, 1, "fp8")

@@ -163,7 +163,8 @@ def plan_scratch(tokens, top_k, experts, hidden, *rest):
 @pytest.mark.parametrize("scheme", KERNELS, ids=str)
 def test_batched_scratch_bound(scheme, orders):
     widths = 16, 7168
-    for case in itertools.product((1, 48, 4096), (1, 17, 1024), widths, widths, (None, 1, 50)):
+    cases = itertools.product((1, 48, 4096), (1, 17, 1024), widths, widths, (None, 1, 50))
+    for case in *cases, (4, 2**19, 128, 128, 2**19), (4, 2**20, 128, 128, 2**20):
         experts, max_tokens, hidden, intermediate, expected_count = case
         arrays, options = expert_arguments(experts, hidden, intermediate, scheme, orders, False)
         x, counts = Spec((experts, max_tokens, hidden), "float16"), Spec((experts,), "int32")

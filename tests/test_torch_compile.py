@@ -53,10 +53,10 @@ def call_the_other_ops(device):
     grouped, counts, rows = tm.group_tokens(x, ids, 1)
     tm.combine_tokens(tm.grouped_matmul(grouped, experts, counts, "gate_up"), rows, weights)
     call = tm._binding.call
-    call(OPS["find_owners"], (ids, None), (1, 1, None, False, False))
-    options = 1, 1, None, None, False, True
-    (message,) = call(OPS["pack_tokens"], (x, ids, weights, None, None, None), options)
-    call(OPS["unpack_routing"], (message, None), (0, 1, 2, False))
+    options = 1, 1, None, None, False, False, True
+    message, *_ = call(OPS["pack_tokens"], (x, ids, weights, None, None), options)
+    options = 0, 1, 2, False, 1, None, x.shape[1], "bfloat16"
+    call(OPS["unpack_tokens"], (message, None, None), options)
 
 
 @pytest.mark.parametrize("name", OPS)

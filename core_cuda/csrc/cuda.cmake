@@ -42,7 +42,7 @@ endif()
 
 if(NOT TWINMOE_FORMATS STREQUAL all)
   string(REGEX REPLACE "[ ,]+" ";" formats "${TWINMOE_FORMATS}")
-  file(GLOB filtered_out marlin/variants/*.cu)
+  file(GLOB_RECURSE filtered_out marlin/variants/*.cu)
   foreach(format ${formats})
     if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/marlin/variants/${format}.cu)
       message(FATAL_ERROR "TWINMOE_FORMATS names ${format}, which is not in marlin/variants")

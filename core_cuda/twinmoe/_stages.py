@@ -3,21 +3,17 @@
 from twinmoe import _ops
 from twinmoe._declare import Call
 from twinmoe._layer import expert_arguments
-from twinmoe._ops.layer import check_routing
-from twinmoe._quantizing import Describe
-from twinmoe._specs import ACTIVATION_DTYPES, check_array
 from twinmoe._weights import Array, Experts
 
 
 def group_tokens(
-    call: Call[Array], describe: Describe[Array], x: Array, ids: Array, num_experts: int
+    call: Call[Array], x: Array, ids: Array, num_experts: int
 ) -> tuple[Array, Array, Array]:
-    specs = describe({"x": x, "ids": ids})
-    check_array("x", specs["x"], ("T", "H"), ACTIVATION_DTYPES)
-    (tokens, hidden), dtype = specs["x"]
-    check_routing(tokens, specs["ids"], None)
-    rows, counts, sources, _ = call(_ops.group_slots, (ids, None), (num_experts, None))
-    (grouped,) = call(_ops.gather_rows, (x, sources, counts, None), (None, hidden, dtype))
+    if x is None:
+        raise TypeError("x must be an array, not None")
+    grouped, _, _ = call(_ops.group_tokens, (ids, x), (num_experts,))
+    # Apart, so that these are not mapped or sharded just because x is.
+    _, counts, rows = call(_ops.group_tokens, (ids, None), (num_experts,))
     return grouped, counts, rows
 
 
@@ -34,4 +30,4 @@ def grouped_matmul(
 
 
 def combine_tokens(call: Call[Array], outputs: Array, rows: Array, weights: Array | None) -> Array:
-    return call(_ops.sum_rows, (outputs, rows, weights, None, None), ())[0]
+    return call(_ops.sum_rows, (outputs, rows, weights, None, None), (False,))[0]

@@ -40,6 +40,7 @@ class Call(ctypes.Structure):
         ("options", ctypes.c_char_p),
         ("device", ctypes.c_int64),
         ("stream", ctypes.c_void_p),
+        ("parsed", ctypes.c_void_p),
     )
 
 

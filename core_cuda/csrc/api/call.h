@@ -1,14 +1,7 @@
 // Reads a TwinmoeCall's arrays and options by name.
 #pragma once
 
-#include <array>
-#include <charconv>
-#include <stdexcept>
-#include <string>
-#include <string_view>
-
-#include "api/twinmoe.h"
-#include "formats/scalars.h"
+#include "api/names.h"
 
 namespace twinmoe {
 
@@ -36,80 +29,55 @@ struct Array {
   }
 };
 
+// Each lookup is for `prefix` followed by `name`.
 class Call {
  public:
-  explicit Call(const TwinmoeCall& call)
-      : call_(call), names_(call.names), options_(call.options) {}
+  Call(const TwinmoeCall& call, const TwinmoeNames& names) : call_(call), names_(names) {}
 
-  // Looks for `prefix` followed by `name`.
-  Array optional_array(std::string_view name, std::string_view prefix = {}) const {
-    for (int i = 0; i < names_.count; ++i) {
-      const TwinmoeArray* array = &call_.arrays[i];
-      const std::string_view word = names_.at[i];
-      if (word.size() != prefix.size() + name.size()) continue;
-      if (!word.starts_with(prefix) || !word.ends_with(name)) continue;
-      if (reinterpret_cast<uintptr_t>(array->data) % 16 != 0) {
-        throw std::invalid_argument(std::string(word) + " must be aligned to 16 bytes");
-      }
-      return {array->data, parse_dtype(array->dtype), array->shape, int(array->rank)};
+  Array optional_array(const Name& name, const Name& prefix = "") const {
+    const auto* found = find(names_.arrays, name.after(prefix));
+    if (!found) return {};
+    const TwinmoeArray& array = call_.arrays[found - names_.arrays.data()];
+    if (reinterpret_cast<uintptr_t>(array.data) % 16 != 0) {
+      throw std::invalid_argument(std::string(found->name.text) + " must be aligned to 16 bytes");
     }
-    return {};
+    return {array.data, found->dtype, array.shape, int(array.rank)};
   }
 
-  Array array(std::string_view name) const {
+  Array array(const Name& name) const {
     const Array found = optional_array(name);
-    if (!found.shape) throw std::invalid_argument("missing array " + std::string(name));
+    if (!found.shape) throw std::invalid_argument("missing array " + std::string(name.text));
     return found;
   }
 
   // Empty where the option is None.
-  std::string_view text(std::string_view name) const {
-    for (int i = 0; i < options_.count; ++i) {
-      const std::string_view option = options_.at[i];
-      if (option.size() > name.size() && option[name.size()] == '=' && option.starts_with(name)) {
-        return option.substr(name.size() + 1);
-      }
-    }
-    return {};
+  std::string_view text(const Name& name) const {
+    const auto* option = find(names_.options, name.hash);
+    return option ? option->text : "";
   }
 
   // Zero where the option is None.
   template <class Number = int>
-  Number number(std::string_view name) const {
-    const std::string_view digits = text(name);
-    Number value = 0;
-    if (!digits.empty() &&
-        std::from_chars(digits.begin(), digits.end(), value).ptr != digits.end()) {
-      throw std::invalid_argument(std::string(name) + " cannot be " + std::string(digits));
+  Number number(const Name& name, const Name& prefix = "") const {
+    const auto* option = find(names_.options, name.after(prefix));
+    if (option && !option->number) {
+      throw std::invalid_argument(std::string(name.text) + " cannot be " +
+                                  std::string(option->text));
     }
-    return value;
+    return option ? Number(*option->number) : 0;
   }
 
  private:
-  struct Words {
-    std::array<std::string_view, 32> at;
-    int count = 0;
-
-    explicit Words(std::string_view text) {
-      while (!text.empty()) {
-        const std::string_view word = at.at(count++) = text.substr(0, text.find(' '));
-        text.remove_prefix(word.size() + (word.size() < text.size()));
-      }
+  template <class Entry>
+  static const Entry* find(const std::vector<Entry>& entries, uint64_t hash) {
+    for (const Entry& entry : entries) {
+      if (entry.name.hash == hash) return &entry;
     }
-  };
-
-  static Dtype parse_dtype(std::string_view name) {
-    if (name == "bfloat16") return Dtype::kBfloat16;
-    if (name == "float16") return Dtype::kFloat16;
-    if (name == "float32") return Dtype::kFloat32;
-    if (name == "int32") return Dtype::kInt32;
-    if (name == "int64") return Dtype::kInt64;
-    if (name == "uint8" || name == "float8_e4m3fn" || name == "bool") return Dtype::kUint8;
-    throw std::invalid_argument("unsupported dtype " + std::string(name));
+    return nullptr;
   }
 
   const TwinmoeCall& call_;
-  Words names_, options_;
+  const TwinmoeNames& names_;
 };
 
 }  // namespace twinmoe

@@ -10,51 +10,47 @@ Routing read_routing(const Call& call, int experts) {
   return {ids, call.optional_array("weights"), experts, ids.width()};
 }
 
-Choices read_choices(const Call& call) {
-  return {read_routing(call, call.number("world") * call.number("experts_each")),
-          call.optional_array("padding").as<uint8_t>(), int(call.array("ids").shape[0])};
+Bins read_bins(const Call& call, int capacity) {
+  const Array counts = call.array("counts");
+  return {int(counts.shape[0]), capacity, counts.as<int>()};
 }
 
-// Calls `body` with the inputs that start each row: floats, or else codes and then scales.
+// Calls `body` with the rows of `x`, with the same inputs as they start each row of the message,
+// and with their group shift. Quantized ones are codes and then scales.
 template <class Body>
-void with_inputs(const Call& call, Strided rows, int hidden, Dtype dtype, Body body) {
+void with_inputs(const Call& call, Body body) {
+  const Array x = call.array("x");
+  const Strided rows = rows_of(call.array("message"));
+  const int hidden = x.width(), chunks = hidden / kChunk;
   const auto after = [&](int bytes) { return Strided{&rows.at<char>(0, bytes), rows.stride}; };
   const GlobalScale scale = GlobalScale::of_up(call.optional_array("input_scales").as<float>());
   switch (read_quantizing(call)) {
     case Quantizing::kNone:
-      return body(HalfRows{rows, dtype}, 0);
+      return body(CopiedRows{rows_of(x), chunks}, CopiedRows{rows, chunks}, 0);
     case Quantizing::kFp8:
-      return body(Fp8Rows{{}, rows, after(hidden), kFp8GroupShift}, kFp8GroupShift);
+      return body(half_rows(x), Fp8Rows{{}, rows, after(hidden), kFp8GroupShift}, kFp8GroupShift);
     case Quantizing::kNvfp4:
-      return body(Nvfp4Rows{{}, rows, after(hidden / 2), 0, scale}, 0);
+      return body(half_rows(x), Nvfp4Rows{{}, rows, after(hidden / 2), 0, scale}, 0);
   }
+}
+
+void scatter(const Call& call, Runner& run, ScatterProblem problem) {
+  const int64_t bytes = problem.shape.scratch_bytes();
+  if (bytes) problem.shape.span_counts = call.array("scratch").as<int>();
+  run(problem, bytes);
 }
 
 }  // namespace
 
-void group_slots(const Call& call, Runner& run) {
-  const Array counts = call.array("counts"), rows = call.array("rows");
-  const Array sources = call.array("sources");
-  const Routing routing = read_routing(call, counts.shape[0]);
-  count_rows("the batches", sources.count(sources.rank), kMaxSortedRows);
-  run(GroupProblem{.routing = routing,
-                   .slots = int(rows.count(2)),
-                   .capacity = sources.rank == 2 ? sources.width() : 0,
-                   .grouping = {nullptr, nullptr, sources.as<int>(),
-                                call.array("row_weights").as<float>(), rows.as<int>()},
-                   .counts = counts.as<int>()});
-}
-
-void gather_rows(const Call& call, Runner& run) {
-  const Array values = call.array("values"), sources = call.array("sources"), x = call.array("x");
-  const Batches batches = sources.rank == 2 ? read_batches(call, "x")
-                          : call.optional_array("counts").shape
-                              ? read_ragged_batches(call, "x")
-                              : Batches::plain(count_rows("x", x.shape[0]));
-  with_inputs(call, rows_of(values), x.width(), x.dtype, [&]<class Inputs>(Inputs inputs, int) {
-    const Gathered<Inputs> source{inputs, sources.as<int>(), int(values.shape[0])};
-    run(RowProblem{{batches, x.width() / kChunk}, RowJob{source, half_rows(x)}});
-  });
+void group_tokens(const Call& call, Runner& run) {
+  const Array rows = call.array("rows"), grouped = call.array("grouped");
+  const Bins bins = read_bins(call, 0);
+  const ByExpert slots{read_routing(call, bins.count), rows.as<int>()};
+  const int chunks = grouped.width() / kChunk;
+  const CopiedRows sink{rows_of(grouped), chunks};
+  const CopiedRows source{{call.optional_array("x").data, sink.rows.stride}, chunks};
+  scatter(call, run,
+          {{int(rows.shape[0]), rows.width(), bins, chunks}, ScatterJob{slots, source, sink}});
 }
 
 void sum_rows(const Call& call, Runner& run) {
@@ -70,47 +66,55 @@ void sum_rows(const Call& call, Runner& run) {
                .row_count = count_rows("values", values.shape[0]),
                .weights = call.optional_array("weights"),
                .dtype = values.dtype,
-               .padding = call.optional_array("padding").as<uint8_t>()});
-}
-
-void find_owners(const Call& call, Runner& run) {
-  const Array owners = call.array("owners");
-  const Choices choices = read_choices(call);
-  const int capacity = call.text("capacity").empty() ? choices.tokens : call.number("capacity");
-  const FindOwners element{choices, call.number("experts_each"),
-                           call.number("ragged") ? 0 : capacity, call.number("per_slot") != 0,
-                           owners.as<int>()};
-  run(ElementwiseProblem{owners.count(2), element});
+               .padding = call.optional_array("padding").as<uint8_t>(),
+               .skips_empty = call.number("skip_empty") != 0});
 }
 
 void pack_tokens(const Call& call, Runner& run) {
-  const Array x = call.array("x"), packed = call.array("message");
-  const Array places = call.optional_array("places");
-  const Choices choices = read_choices(call);
-  const Message message{packed.as<char>(), packed.width(),
-                        call.number("per_slot") ? 1 : choices.routing.top_k};
-  const Batches rows = Batches::plain(places.shape ? choices.tokens : packed.shape[0]);
-  with_inputs(call, rows_of(packed), x.width(), x.dtype,
-              [&]<class Inputs>(Inputs inputs, int shift) {
-                const Packed<Inputs> sink{inputs, message, choices, places.as<int>(),
-                                          call.number("merge_repeats") != 0};
-                run(RowProblem{{rows, x.width() / kChunk, shift},
-                               RowJob{Unpadded{half_rows(x), choices}, sink}});
-              });
+  const Array x = call.array("x"), message = call.array("message");
+  const int experts_each = call.number("experts_each");
+  const bool ragged = call.number("ragged"), per_slot = call.number("per_slot");
+  const Routing routing = read_routing(call, call.number("world") * experts_each);
+  const Outgoing slots{
+      .routing = routing,
+      .padding = call.optional_array("padding").as<uint8_t>(),
+      .tokens = int(x.shape[0]),
+      .capacity = int(ragged ? x.shape[0] : message.shape[0]),
+      .experts_each = experts_each,
+      .ragged = ragged,
+      .per_slot = per_slot,
+      .merge_repeats = call.number("merge_repeats") != 0,
+      .message = {message.as<char>(), message.width(), ragged && per_slot ? 1 : routing.top_k},
+      .answer_rows = call.array("answer_rows").as<int>()};
+  count_rows("the message's slots", int64_t{slots.capacity} * routing.top_k);
+  with_inputs(call, [&](auto tokens, auto inputs, int group_shift) {
+    const ScatterShape shape{slots.capacity, routing.top_k, read_bins(call, 0), x.width() / kChunk,
+                             group_shift};
+    scatter(call, run, {shape, ScatterJob{slots, tokens, inputs}});
+  });
 }
 
-void unpack_routing(const Call& call, Runner& run) {
-  const Array packed = call.array("message"), ids = call.array("ids");
-  count_rows("the messages' slots", ids.count(2));
-  const UnpackRouting element{.message = {packed.as<char>(), packed.width(), call.number("slots")},
-                              .traced_rank = call.optional_array("traced_rank").as<int>(),
-                              .rank = call.number("rank"),
-                              .experts_each = call.number("experts_each"),
-                              .per_slot = call.number("per_slot") != 0,
-                              .ids = ids.as<int>(),
-                              .weights = call.array("weights").as<float>(),
-                              .sources = call.array("sources").as<int>()};
-  run(ElementwiseProblem{packed.shape[0], element});
+void unpack_tokens(const Call& call, Runner& run) {
+  using enum Incoming::Rows;
+  const Array message = call.array("message"), places = call.array("places"), x = call.array("x");
+  const bool batched = x.rank == 3;
+  count_rows("the messages' slots", places.count(2), batched ? kMaxSortedRows : INT32_MAX);
+  if (batched) count_rows("the batches", x.count(2), kMaxSortedRows);
+  const Incoming slots{.message = {message.as<char>(), message.width(), call.number("slots")},
+                       .traced_rank = call.optional_array("traced_rank").as<int>(),
+                       .rank = call.number("rank"),
+                       .experts_each = call.number("experts_each"),
+                       .layout = batched                   ? kBatched
+                                 : call.number("per_slot") ? kPerSlot
+                                                           : kPerToken,
+                       .places = places.as<int>(),
+                       .weights = call.array("weights").as<float>()};
+  const int tokens = message.shape[0];
+  const ScatterShape shape{tokens, slots.message.slots, read_bins(call, batched ? x.shape[1] : 0),
+                           x.width() / kChunk};
+  with_inputs(call, [&](auto own, auto inputs, int) {
+    scatter(call, run, {shape, ScatterJob{slots, inputs, own}});
+  });
 }
 
 }  // namespace twinmoe::ops

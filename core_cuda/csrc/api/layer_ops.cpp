@@ -8,6 +8,7 @@ namespace {
 constexpr int kMaxPassSlots = 1 << 20;
 constexpr int kMaxPassLogits = 1 << 23;
 constexpr int64_t kMaxGateBytes = 8 << 20;
+constexpr int64_t kFewWeights = 1 << 29;  // of gate and up
 
 // The array from element `index` on.
 Array from(Array array, int64_t index) {
@@ -101,17 +102,23 @@ void moe_batched(const Call& call, Runner& run) {
   problem.routing.weights = weights;
   problem.weighted = weights.shape != nullptr;
 
-  // The counts are on the device. Given no hint, the small batches take narrow tiles and the
-  // others wide ones, in a pass each.
-  constexpr int kSmall = marlin::kNarrowTile.tokens;
+  // The counts are on the device. Given no hint, each tile has a pass, of which all but one are
+  // idle.
+  const int capacity = problem.batches.capacity;
   if (const double expected = call.number<double>("expected_count")) {
-    problem.fill = std::clamp(expected / problem.batches.capacity, 1e-9, 1.0);
-  } else if (call.text("fill").empty() && problem.batches.capacity > kSmall) {
-    LayerProblem small = problem;
-    small.batches.most = kSmall;
-    small.fill = float(kSmall) / problem.batches.capacity;
-    run.layer(small);
-    problem.batches.fewest = kSmall + 1;
+    problem.fill = std::clamp(expected / capacity, 1e-9, 1.0);
+  } else if (call.text("fill").empty()) {
+    const int64_t size = int64_t{problem.batches.experts} * problem.up.rows * problem.hidden();
+    for (const auto& [most, tile] : marlin::kMostMeanRows) {
+      if (capacity <= tile.tokens) break;
+      LayerProblem small = problem;
+      small.fill = float(most) / capacity;
+      // The middle tile can take any load, and a third pass would cost a small layer more.
+      if (!tile.narrow() && size < kFewWeights) return run.layer(small);
+      small.batches.most = most * problem.batches.experts;
+      run.layer(small);
+      problem.batches.fewest = small.batches.most + 1;
+    }
   }
   run.layer(problem);
 }

@@ -6,6 +6,7 @@
 #include "api/reading.h"
 #include "cpu/parallel.h"
 #include "marlin/workspace.h"
+#include "routing/scatter.h"
 
 namespace twinmoe::ops {
 
@@ -51,6 +52,6 @@ using Op = void(const Call& call, Runner& run);
 Op moe, moe_batched, linear, grouped_matmul, route;
 Op quantize, pack_codes, pack_scales, dequantize;
 Op nvfp4_quantize, nvfp4_dequantize, masked_silu_mul, masked_quantize;
-Op group_slots, gather_rows, sum_rows, find_owners, pack_tokens, unpack_routing;
+Op group_tokens, sum_rows, pack_tokens, unpack_tokens;
 
 }  // namespace twinmoe::ops

@@ -52,9 +52,8 @@ Format read_format(const Call& call) {
   throw std::invalid_argument("unknown format " + std::string(name));
 }
 
-PackedMatrix read_matrix(const Call& call, std::string_view prefix, int parts, int rows,
-                         int columns) {
-  const auto group_size = call.number<unsigned>(std::string(prefix) + "group_size");
+PackedMatrix read_matrix(const Call& call, const Name& prefix, int parts, int rows, int columns) {
+  const auto group_size = call.number<unsigned>("group_size", prefix);
   const Array scales = call.optional_array("scales", prefix);
   const Array order = call.optional_array("order", prefix);
   const Array bias = call.optional_array("bias", prefix);

@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <variant>
 
-#include "expert_parallel/routing.h"
 #include "formats/activation.h"
 #include "formats/repack.h"
 #include "quant/input_scales.h"
 #include "quant/weights.h"
 #include "routing/batches.h"
+#include "routing/routing.h"
 
 namespace twinmoe {
 
@@ -49,16 +49,7 @@ struct LayerProblem {
   bool batched() const { return batches.experts > 0; }
   bool grouped() const { return routed || batched(); }
   // Of one expert, unless ids repeat.
-  int most_rows() const { return batched() ? std::min(batches.capacity, batches.most) : tokens; }
-};
-
-// Sorts slots by expert, stably, for a caller who runs the experts.
-struct GroupProblem {
-  Routing routing;  // whose weights may have no data
-  int slots;
-  int capacity;       // rows for each expert, or 0 for each to follow the last
-  Grouping grouping;  // without blocks
-  int* counts;
+  int most_rows() const { return batched() ? batches.capacity : tokens; }
 };
 
 // y = each token's rows, summed in the order of its slots, and then the addend.
@@ -72,6 +63,7 @@ struct TokenSum {
   Values weights;  // may have no data
   Dtype dtype;
   const uint8_t* padding = nullptr;  // the tokens that take no addend
+  bool skips_empty = false;          // whether a token without rows is left unspecified
 
   TWINMOE_SHARED bool is_padding(int token) const { return padding && padding[token]; }
 };
@@ -106,14 +98,12 @@ struct ElementwiseProblem {
                Dequantize<Unquantized<Float16>>, Dequantize<Unquantized<float>>, GroupMagnitudes,
                BlockMagnitudes, Quantize<Int4>, Quantize<Int4Asym>, Quantize<Int8>,
                Quantize<Int8Asym>, Quantize<Fp8>, Quantize<Nvfp4>, Quantize<Mxfp4>,
-               ApplyGate<Bfloat16>, ApplyGate<Float16>, DivideByInputScales, FindOwners,
-               UnpackRouting>
+               DivideByInputScales>
       element;
 };
 
 namespace cpu {
 void run(const LayerProblem& problem);
-void run(const GroupProblem& problem);
 void run(const TokenSum& problem);
 void run(const RouteProblem& problem);
 void run(const ElementwiseProblem& problem);
@@ -126,7 +116,6 @@ struct Stream {
 };
 
 void run(const LayerProblem& problem, Stream stream);
-void run(const GroupProblem& problem, Stream stream);
 void run(const TokenSum& problem, Stream stream);
 void run(const RouteProblem& problem, Stream stream);
 void run(const ElementwiseProblem& problem, Stream stream);

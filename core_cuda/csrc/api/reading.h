@@ -9,7 +9,7 @@ namespace twinmoe::ops {
 // Rows that are sorted by expert are numbered within 32 bits, and so are their tiles.
 constexpr int kMaxSortedRows = 1 << 22;
 
-inline int count_rows(const char* name, int64_t rows, int most = INT32_MAX) {
+inline int count_rows(std::string_view name, int64_t rows, int most = INT32_MAX) {
   if (rows <= most) return rows;
   throw std::invalid_argument(std::string(name) + " may have " + std::to_string(most) +
                               " rows at most, not " + std::to_string(rows));
@@ -23,16 +23,16 @@ inline Strided rows_of(const Array& array) {
 inline HalfRows half_rows(const Array& array) { return {rows_of(array), array.dtype}; }
 
 // For `array` [experts, capacity, ...].
-inline Batches read_batches(const Call& call, const char* name, int most = INT32_MAX) {
+inline Batches read_batches(const Call& call, const Name& name, int most = INT32_MAX) {
   const Array array = call.array(name);
-  count_rows(name, array.count(2), most);
+  count_rows(name.text, array.count(2), most);
   return {call.array("counts"), int(array.shape[0]), int(array.shape[1])};
 }
 
 // For `array` [rows, ...].
-inline Batches read_ragged_batches(const Call& call, const char* name) {
+inline Batches read_ragged_batches(const Call& call, const Name& name) {
   const Array counts = call.array("counts");
-  const int rows = count_rows(name, call.array(name).shape[0], kMaxSortedRows);
+  const int rows = count_rows(name.text, call.array(name).shape[0], kMaxSortedRows);
   return {counts, int(counts.shape[0]), rows, /*ragged=*/true};
 }
 
@@ -44,7 +44,6 @@ inline Quantizing read_quantizing(const Call& call) {
 Format read_format(const Call& call);
 
 // The arrays and group size whose names start with `prefix`: `parts` matrices of `rows` each.
-PackedMatrix read_matrix(const Call& call, std::string_view prefix, int parts, int rows,
-                         int columns);
+PackedMatrix read_matrix(const Call& call, const Name& prefix, int parts, int rows, int columns);
 
 }  // namespace twinmoe::ops

@@ -18,12 +18,10 @@ constexpr std::pair<std::string_view, Op*> kOps[] = {
     {"nvfp4_dequantize", nvfp4_dequantize},
     {"masked_silu_mul", masked_silu_mul},
     {"masked_quantize", masked_quantize},
-    {"group_slots", group_slots},
-    {"gather_rows", gather_rows},
+    {"group_tokens", group_tokens},
     {"sum_rows", sum_rows},
-    {"find_owners", find_owners},
     {"pack_tokens", pack_tokens},
-    {"unpack_routing", unpack_routing},
+    {"unpack_tokens", unpack_tokens},
 };
 
 // Given `scratch_bytes`, only measures.
@@ -31,7 +29,8 @@ const char* dispatch(const TwinmoeCall& call, int64_t* scratch_bytes) {
   try {
     for (const auto& [name, op] : kOps) {
       if (name != call.op) continue;
-      const Call named(call);
+      std::optional<TwinmoeNames> own;
+      const Call named(call, call.parsed ? *call.parsed : own.emplace(call));
       Runner runner{call, named, /*measuring=*/scratch_bytes != nullptr};
       op(named, runner);
       if (scratch_bytes) *scratch_bytes = runner.scratch_bytes;

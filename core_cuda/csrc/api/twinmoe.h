@@ -20,6 +20,8 @@ typedef struct {
   int64_t shape[TWINMOE_MAX_RANK];
 } TwinmoeArray;
 
+typedef struct TwinmoeNames TwinmoeNames;
+
 typedef struct {
   const char* op;
   const char* names;           // of `arrays`, separated by spaces
@@ -27,6 +29,7 @@ typedef struct {
   const char* options;         // "name=value", separated by spaces
   int64_t device;              // a CUDA ordinal, or TWINMOE_CPU
   void* stream;
+  const TwinmoeNames* parsed;  // null, or for a call that repeats, its text as api/names.h reads it
 } TwinmoeCall;
 
 // Both return null, or an error message that lasts until the thread's next call.

@@ -51,7 +51,8 @@ ffi::Error run(int32_t device, void* stream, ffi::RemainingArgs operands,
   }
   const std::string op_text(op), names_text(names), options_text(options);
   const TwinmoeCall call{
-      op_text.c_str(), names_text.c_str(), arrays.data(), options_text.c_str(), device, stream};
+      op_text.c_str(), names_text.c_str(), arrays.data(), options_text.c_str(), device, stream,
+      nullptr};
   const char* error = twinmoe_run(&call);
   return error ? ffi::Error::Internal(error) : ffi::Error::Success();
 }

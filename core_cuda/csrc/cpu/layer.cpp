@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "cpu/project.h"
+#include "cpu/scatter.h"
 #include "marlin/stages.h"
 
 namespace twinmoe::cpu {
@@ -18,6 +19,19 @@ void list_blocks(const Batches& batches, const Grouping& grouping) {
   *grouping.block_count = blocks;
 }
 
+void group(const Routing& routing, int slots, const Grouping& grouping) {
+  std::vector<int> counts(routing.experts);
+  for (int slot = 0; slot < slots; ++slot) grouping.slot_rows[slot] = routing.expert(slot);
+  place({grouping.slot_rows, size_t(slots)}, {routing.experts, 0, counts.data()});
+  for (int slot = 0; slot < slots; ++slot) {
+    const int row = grouping.slot_rows[slot];
+    if (row < 0) continue;
+    grouping.row_tokens[row] = slot / routing.top_k;
+    grouping.row_weights[row] = routing.weights.real(slot);
+  }
+  list_blocks({{counts.data(), Dtype::kInt32}, routing.experts, slots, /*ragged=*/true}, grouping);
+}
+
 struct Stages {
   const LayerProblem& problem;
   const marlin::Workspace& workspace;
@@ -26,10 +40,7 @@ struct Stages {
     const Routing& routing = problem.routing;
     const Grouping& grouping = workspace.grouping;
     if (problem.routed) {
-      std::vector<int> counts(routing.experts);
-      run(GroupProblem{routing, problem.slots(), 0, grouping, counts.data()});
-      const Values given{counts.data(), Dtype::kInt32};
-      list_blocks({given, routing.experts, problem.slots(), /*ragged=*/true}, grouping);
+      group(routing, problem.slots(), grouping);
     } else if (problem.batched()) {
       list_blocks(problem.batches, grouping);
       for (int row = 0; problem.weighted && row < problem.slots(); ++row)
@@ -39,10 +50,10 @@ struct Stages {
 
   void convert(marlin::Projection&) const {}
 
-  void reorder(const marlin::Projection& projection) const {
+  void reorder(marlin::Projection& projection) const {
     const int64_t columns = projection.matrix.columns;
     const auto* input = static_cast<const uint16_t*>(projection.input);
-    auto* output = static_cast<uint16_t*>(projection.output);
+    auto* output = workspace.wide;
     for (int index = 0; index < projection.blocks.count(); ++index) {
       const RowBlock block = projection.blocks[index];
       for (int row = block.first; row < block.first + block.count; ++row) {
@@ -53,6 +64,8 @@ struct Stages {
         }
       }
     }
+    projection.input = output;
+    projection.input_rows = nullptr;
   }
 
   void project(const marlin::Projection& projection) const {

@@ -1,30 +1,10 @@
 // Passes over rows on the CPU.
-#include <vector>
+#include "cpu/rows.h"
 
 #include "cpu/parallel.h"
-#include "rows/problem.h"
 
 namespace twinmoe::cpu {
 namespace {
-
-template <class Job>
-void take_row(const Job& job, const RowShape& shape, Spot row, std::vector<Chunk>& values) {
-  Spot spot = row;
-  for (int chunk = 0; chunk < shape.chunks; ++chunk)
-    job.visit({row.expert, row.row, chunk}, shape.chunks);
-  for (int chunk = 0; chunk < shape.chunks; ++chunk) {
-    spot = {row.expert, row.row, chunk};
-    if (!job.source.read(spot, values[chunk])) return;
-  }
-  const int group = std::min(1 << shape.group_shift, shape.chunks);
-  for (int first = 0; first < shape.chunks; first += group) {
-    const int end = std::min(first + group, shape.chunks);
-    Largest largest;
-    for (int chunk = first; chunk < end; ++chunk) largest.add(values[chunk]);
-    for (spot.chunk = first; spot.chunk < end; ++spot.chunk)
-      job.write(spot, values[spot.chunk], largest);
-  }
-}
 
 template <class Job>
 void take_batch(const Job& job, const RowShape& shape, RowBlock batch) {
@@ -34,7 +14,7 @@ void take_batch(const Job& job, const RowShape& shape, RowBlock batch) {
     for (int row = begin; row < end; ++row) {
       Spot spot{batch.expert, batch.first + row, 0};
       if (row < batch.count) {
-        take_row(job, shape, spot, values);
+        take_row(job, spot, shape.group_shift, values);
       } else {
         for (; spot.chunk < shape.chunks; ++spot.chunk) job.clear(spot);
       }

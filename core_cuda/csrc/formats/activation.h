@@ -28,13 +28,11 @@ struct Activation {
   static TWINMOE_SHARED float relu2(float up) { return up < 0 ? 0 : up * up; }
 
   TWINMOE_SHARED float sigmoid_gated(float gate, float up) const {
-    constexpr float kLog2E = 1.44269504f;
-    const float power = gate * fmaf(-kLog2E * cubic * gate, gate, -kLog2E * linear);
-#ifdef __CUDA_ARCH__
-    return gate * ptx::reciprocal(1 + ptx::exp2(power)) * (up + offset);
-#else
-    return gate / (1 + exp2f(power)) * (up + offset);
-#endif
+    return damp(gate, gate * fmaf(-kLog2E * cubic * gate, gate, -kLog2E * linear)) * (up + offset);
+  }
+
+  static TWINMOE_SHARED float silu_gated(float gate, float up) {
+    return damp(gate, gate * -kLog2E) * up;
   }
 
   static TWINMOE_SHARED float gelu_gated(float gate, float up) {
@@ -45,22 +43,16 @@ struct Activation {
     clamp(gate, up);
     return kind == Kind::kGelu ? gelu_gated(gate, up) : sigmoid_gated(gate, up);
   }
-};
 
-// For a gate that cannot share up's GEMM. Each call finishes 8 values, in place.
-template <class T>
-struct ApplyGate {
-  Activation activation;
-  const Vector<T, 8>* gate;
-  Vector<T, 8>* up;
+ private:
+  static constexpr float kLog2E = 1.44269504f;
 
-  TWINMOE_SHARED void operator()(int64_t index) const {
-    const Vector<T, 8> gates = gate[index];
-    Vector<T, 8> values = up[index];
-    for (int i = 0; i < 8; ++i) {
-      values[i] = narrow<T>(activation.apply_gate(widen(gates[i]), widen(values[i])));
-    }
-    up[index] = values;
+  static TWINMOE_SHARED float damp(float gate, float power) {
+#ifdef __CUDA_ARCH__
+    return gate * ptx::reciprocal(1 + ptx::exp2(power));
+#else
+    return gate / (1 + exp2f(power));
+#endif
   }
 };
 

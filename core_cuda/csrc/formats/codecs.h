@@ -47,11 +47,23 @@ using Int8 = Integer<8, false>;
 using Int8Asym = Integer<8, true>;
 // Int4 whose bfloat16 scales go into the weights. The products have 11 bits, which float16 holds.
 struct FoldedInt4 : Int4 {};
+// A format that meets FP8 activations on the FP8 tensor cores.
+template <class Codec>
+struct OnFp8Cores : Codec {
+  using Stored = Codec;
+};
 using Fp8 = Floating<E4M3, 8, Scales::kFloat>;
 using Nvfp4 = Floating<E2M1, 4, Scales::kE4M3>;
 using Mxfp4 = Floating<E2M1, 4, Scales::kE8M0>;
 template <class Weight>
 using Unquantized = Floating<Weight, 8 * sizeof(Weight), Scales::kNone>;
+
+template <class Codec>
+constexpr bool kOnFp8Cores = requires { typename Codec::Stored; };
+
+template <class Codec>
+constexpr bool kSuitsFp8Cores =
+    std::is_same_v<Codec, Fp8> || std::is_same_v<Codec, Int4> || std::is_same_v<Codec, Int4Asym>;
 
 // Whether, with activations of type T, a group's scale multiplies its sum. Other scales go into the
 // weights, which is exact.
@@ -87,6 +99,12 @@ void with_codec(Format format, Dtype codes, Body body) {
     case Format::kUnquantized:
       return with_float_type(codes, [&]<class Weight>(Weight) { body(Unquantized<Weight>{}); });
   }
+}
+
+inline int code_bits(Format format, Dtype codes) {
+  int bits = 0;
+  with_codec(format, codes, [&]<class Codec>(Codec) { bits = Codec::kBits; });
+  return bits;
 }
 
 }  // namespace twinmoe

@@ -11,17 +11,26 @@ struct Minifloat {
   static constexpr int kBias = (1 << (Exponent - 1)) - 1;
   static constexpr uint32_t kSign = 1u << (Exponent + Mantissa);
   static constexpr float kSubnormalStep = 1.f / (1 << (kBias - 1 + Mantissa));
+  static constexpr float kLargest = ((1 << Mantissa) + LargestCode % (1 << Mantissa)) *
+                                    kSubnormalStep * (1 << ((LargestCode >> Mantissa) - 1));
 
   static TWINMOE_SHARED float decode(uint32_t code) {
+#ifdef __CUDA_ARCH__
+    // In a float's places the bits are too small by a power of two. A CPU is slow at subnormals.
+    const uint32_t moved = int(code << (31 - Exponent - Mantissa)) >> (8 - Exponent);
+    return bit_cast<float>(moved & (1u << 31 | (kSign - 1) << (23 - Mantissa))) *
+           bit_cast<float>((254 - kBias) << 23);
+#else
     const uint32_t bits = code & (kSign - 1);
     const float normal = bit_cast<float>((bits << (23 - Mantissa)) + ((127 - kBias) << 23));
     const float magnitude = bits >> Mantissa ? normal : bits * kSubnormalStep;
     return code & kSign ? -magnitude : magnitude;
+#endif
   }
 
   static TWINMOE_SHARED uint32_t encode(float value) {
     constexpr int kDropped = 23 - Mantissa;
-    const float magnitude = fminf(fabsf(value), decode(LargestCode));
+    const float magnitude = fminf(fabsf(value), kLargest);
     const uint32_t bits = bit_cast<uint32_t>(magnitude) - ((127 - kBias) << 23);
     const uint32_t code =
         magnitude < kSubnormalStep * (1 << Mantissa)

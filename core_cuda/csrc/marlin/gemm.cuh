@@ -8,6 +8,7 @@ namespace twinmoe::marlin {
 
 template <class T, class Codec>
 constexpr bool hopper_has(Tile tile) {
+  if (kOnFp8Cores<Codec>) return false;
   if (std::is_same_v<Codec, FoldedInt4>) return !tile.narrow();
   if (Codec::kScales == Scales::kNone) return std::is_same_v<Codec, Unquantized<T>>;
   // Short groups stop at the middle tile, and E8M0 has no others.
@@ -28,7 +29,9 @@ bool launch_if_chosen(const gpu::Launcher& launcher, const Gemm& gemm) {
 
 template <class T, class Codec>
 void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
-  if constexpr (!std::is_same_v<Codec, FoldedInt4>) {
+  if constexpr (kOnFp8Cores<Codec>) {
+    return hopper::launch<hopper::Context<T, Codec, kFp8Tile>>(launcher, gemm);
+  } else if constexpr (!std::is_same_v<Codec, FoldedInt4>) {
     if (!gemm.workspace.choice.hopper) return portable::launch_tile<T, Codec>(launcher, gemm);
   }
   const bool launched = launch_if_chosen<T, Codec, kNarrowTile>(launcher, gemm) ||

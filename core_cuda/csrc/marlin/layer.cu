@@ -20,7 +20,9 @@ class Stages {
   void prepare() {
     const Counters counters{workspace_.arrivals,
                             workspace_.kMaxGemms * workspace_.arrivals_per_gemm()};
-    const GroupArguments group{.routing = problem_.routing,
+    Routing routing = problem_.routing;
+    if (problem_.up.reordered) routing.top_k = 1;  // each slot then has inputs of its own
+    const GroupArguments group{.routing = routing,
                                .slots = problem_.slots(),
                                .shape = workspace_.choice.blocks,
                                .grouping = workspace_.grouping,
@@ -29,19 +31,21 @@ class Stages {
       launch_list_batches(launcher_, group, problem_.batches);
     } else if (problem_.routed && !gemms_group()) {
       launch_group(launcher_, group);
+      just_grouped_ = true;
     } else if (counters.count) {
       launch_clear(launcher_, counters);
     }
   }
 
-  // The tokens' copy borrows y, which nothing else touches until the last stage.
+  // The tokens' copy borrows y, like their quantized one, which it then replaces.
   void convert(marlin::Projection& projection) {
     if (!workspace_.choice.folds || problem_.dtype != Dtype::kBfloat16) return;
-    const bool of_tokens = projection.input == problem_.x;
+    const bool of_tokens = projection.input != workspace_.activated;
     const Float16Rows rows{.source = projection.input,
                            .target = of_tokens ? problem_.y : workspace_.activated,
                            .count = of_tokens ? problem_.tokens : problem_.slots(),
                            .width = projection.matrix.columns,
+                           .blocks = problem_.batched() ? projection.blocks : RowBlocks{},
                            .readers = of_tokens ? workspace_.grouping.slot_rows : nullptr,
                            .readers_each = of_tokens ? problem_.routing.top_k : 1,
                            .weights = projection.row_weights,
@@ -49,17 +53,21 @@ class Stages {
     launch_to_float16(launcher_, rows);
     projection.input = rows.target;
     projection.row_weights = rows.factors;
-    early_ = false;
+    early_ = just_grouped_ = false;
   }
 
-  void reorder(const marlin::Projection& projection) {
-    const Reordering job{.matrix = projection.matrix,
-                         .routing = problem_.routing,
-                         .slot_rows = gemms_group() ? nullptr : workspace_.grouping.slot_rows,
-                         .input = projection.input,
-                         .output = projection.output};
+  // The copy has a row for each slot, and `prepare` has made `input_rows` name those.
+  void reorder(marlin::Projection& projection) {
+    const Reordering job{
+        .matrix = projection.matrix,
+        .code_bits = code_bits(projection.matrix.format, projection.matrix.codes.dtype),
+        .routing = problem_.routing,
+        .input = projection.input,
+        .output = workspace_.wide,
+        .beside_previous = just_grouped_};
     launch_reorder(launcher_, job, problem_.tokens);
-    early_ = true;
+    projection.input = job.output;
+    early_ = !job.beside_previous;
   }
 
   void project(const marlin::Projection& projection) {
@@ -68,14 +76,22 @@ class Stages {
                             arrivals, early_};
     with_half_type(problem_.dtype, [&]<class T>(T) {
       if (workspace_.choice.folds) return marlin::launch_gemm<T, FoldedInt4>(launcher_, gemm);
-      with_codec(projection.matrix.format, projection.matrix.codes.dtype,
-                 [&]<class Codec>(Codec) { marlin::launch_gemm<T, Codec>(launcher_, gemm); });
+      with_codec(projection.matrix.format, projection.matrix.codes.dtype, [&]<class Codec>(Codec) {
+        if constexpr (kSuitsFp8Cores<Codec>) {
+          if (workspace_.choice.fp8_cores)
+            return marlin::launch_gemm<T, OnFp8Cores<Codec>>(launcher_, gemm);
+        }
+        marlin::launch_gemm<T, Codec>(launcher_, gemm);
+      });
     });
     ++gemms_;
-    early_ = true;
+    early_ = true, just_grouped_ = false;
   }
 
-  void run(const auto& problem) const { gpu::run(problem, stream_); }
+  void run(const auto& problem) {
+    gpu::run(problem, stream_);
+    just_grouped_ = false;
+  }
 
   void combine(const TokenSum& sum) const { launch_combine(launcher_, sum); }
 
@@ -104,8 +120,10 @@ class Stages {
   marlin::Workspace workspace_;
   int gemms_ = 0;
   // A kernel starts only once the one before it has seen all earlier work finish. So it may read
-  // at once whatever that one does not write, provided that it is one of this layer's.
+  // at once whatever that one does not write, provided that it is one of this layer's. The
+  // exception is the reordering that runs beside the grouping, and waits only at its end.
   bool early_ = false;
+  bool just_grouped_ = false;  // in the last launch
 };
 
 }  // namespace

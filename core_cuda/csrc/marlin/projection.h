@@ -12,9 +12,11 @@ struct Projection {
   const void* input;
   const int* input_rows;  // which row of `input` each row reads; null for its own
   void* output;
-  const float* row_weights;  // null for none
-  bool weight_inputs;        // the weight then leaves the bias alone
-  Activation activation;     // a gated one halves the width
+  const float* row_weights;                   // null for none
+  bool weight_inputs;                         // the weight then leaves the bias alone
+  Activation activation;                      // a gated one halves the width
+  Quantizing quantizing = Quantizing::kNone;  // of the output, where `TileChoice` requantizes
+  GlobalScale output_scale = {};
 };
 
 // A batch so small that the GEMMs group it for themselves.

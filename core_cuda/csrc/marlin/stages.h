@@ -11,7 +11,7 @@ namespace twinmoe::marlin {
 // `Backend` supplies:
 //   prepare()            groups the slots by expert, if there is routing
 //   convert(projection)  may point it at inputs of another type
-//   reorder(projection)  copies each slot's inputs to its output, in its expert's order
+//   reorder(projection)  points it at a copy in `wide` of each slot's inputs, in its expert's order
 //   project(projection)
 //   run(problem)         of any other kind
 //   combine(sum)
@@ -25,17 +25,20 @@ class StageOrder {
 
   void run() {
     const PackedMatrix up = calibrate(problem_.up, 0, GlobalScale::of_up(problem_.input_scales));
-    const GlobalScale down_scale = GlobalScale::of_down(problem_.input_scales);
-    const PackedMatrix down = calibrate(problem_.down, 1, down_scale);
+    const PackedMatrix down = calibrate(problem_.down, 1, down_scale());
     const void* const x = quantize_x();
     backend_.prepare();
-    if (problem_.dense()) return project_x(x, up, problem_.y, {});
-    activate(x, up);
-    if (problem_.quantizing != Quantizing::kNone) {
-      const HalfRows activated = rows(workspace_.activated, problem_.intermediate());
-      quantize({activated, problem_.routing, workspace_.grouping.slot_rows}, activated,
-               problem_.slots(), problem_.intermediate(), down_scale);
-    }
+    Projection first{.matrix = up,
+                     .blocks = blocks(),
+                     .input = x,
+                     .input_rows = workspace_.grouping.row_tokens,
+                     .output = problem_.dense() ? problem_.y : workspace_.activated,
+                     .row_weights = problem_.weight_inputs ? row_weights() : nullptr,
+                     .weight_inputs = true,
+                     .activation = {}};
+    backend_.convert(first);
+    if (problem_.dense()) return project_x(first);
+    activate(first);
     project_down(down);
     if (!problem_.routed) return;
     backend_.combine({.slot_rows = workspace_.grouping.slot_rows,
@@ -53,6 +56,13 @@ class StageOrder {
  private:
   HalfRows rows(const void* data, int width) const { return {{data, 2 * width}, problem_.dtype}; }
 
+  GlobalScale down_scale() const { return GlobalScale::of_down(problem_.input_scales); }
+  const float* row_weights() const { return workspace_.grouping.row_weights; }
+
+  RowShape shape_of(int count, int width) const {
+    return {problem_.batched() ? problem_.batches : Batches::plain(count), width / kChunk};
+  }
+
   RowBlocks blocks() const {
     const Grouping& grouping = workspace_.grouping;
     return {grouping.block_count, grouping.blocks, problem_.slots(), workspace_.choice.blocks};
@@ -68,79 +78,73 @@ class StageOrder {
   }
 
   void quantize(BySlot source, HalfRows target, int count, int width, GlobalScale scale) {
-    RowShape shape{problem_.batched() ? problem_.batches : Batches::plain(count), width / kChunk};
+    RowShape shape = shape_of(count, width);
     if (problem_.quantizing == Quantizing::kNvfp4)
       return backend_.run(RowProblem{shape, RowJob{source, Rounded<Nvfp4Recipe>{target, scale}}});
     shape.group_shift = kFp8GroupShift;
+    if (workspace_.choice.fp8_cores)
+      return backend_.run(RowProblem{shape, RowJob{source, Fp8Operands{target.rows, width}}});
     backend_.run(RowProblem{shape, RowJob{source, Rounded<Fp8Recipe>{target, {}}}});
   }
 
-  // The copy borrows y, which is written only after its last reader.
+  // The copy borrows y, which is written only after its last reader. Values that were quantized
+  // before give the same FP8 codes again.
   const void* quantize_x() {
-    if (problem_.quantizing == Quantizing::kNone || problem_.x_quantized) return problem_.x;
+    const bool ready = problem_.x_quantized && !workspace_.choice.fp8_cores;
+    if (problem_.quantizing == Quantizing::kNone || ready) return problem_.x;
     const int hidden = problem_.hidden();
     quantize({rows(problem_.x, hidden), {}, nullptr}, rows(problem_.y, hidden), problem_.tokens,
              hidden, GlobalScale::of_up(problem_.input_scales));
     return problem_.y;
   }
 
-  void project_x(const void* x, const PackedMatrix& matrix, void* output, Activation activation) {
-    Projection up{.matrix = matrix,
-                  .blocks = blocks(),
-                  .input = x,
-                  .input_rows = workspace_.grouping.row_tokens,
-                  .output = workspace_.wide,
-                  .row_weights = problem_.weight_inputs ? workspace_.grouping.row_weights : nullptr,
-                  .weight_inputs = true,
-                  .activation = activation};
-    backend_.convert(up);
-    if (matrix.reordered) {
-      if (problem_.batched()) {
-        const RowJob job{Reordered{rows(x, matrix.columns), matrix},
-                         rows(up.output, matrix.columns)};
-        backend_.run(RowProblem{{problem_.batches, matrix.columns / kChunk}, job});
-      } else {
-        backend_.reorder(up);
-      }
+  void project_x(Projection up) {
+    const PackedMatrix& matrix = up.matrix;
+    if (matrix.reordered && problem_.batched()) {
+      const Dtype dtype = workspace_.choice.folds ? Dtype::kFloat16 : problem_.dtype;
+      const int stride = 2 * matrix.columns;
+      const RowJob job{Reordered{{{up.input, stride}, dtype}, matrix},
+                       HalfRows{{workspace_.wide, stride}, dtype}};
+      backend_.run(RowProblem{shape_of(problem_.slots(), matrix.columns), job});
       up.input = workspace_.wide;
-      up.input_rows = nullptr;
+    } else if (matrix.reordered) {
+      backend_.reorder(up);
     }
-    up.output = output;
     backend_.project(up);
   }
 
-  void activate(const void* x, PackedMatrix up) {
-    if (up.stack == 1) return project_x(x, up, workspace_.activated, problem_.activation);
-    project_x(x, up, workspace_.gate, {});
-    up.part = 1;
-    project_x(x, up, workspace_.activated, {});
-    if (problem_.batched()) {
-      const int width = problem_.intermediate();
-      const Gating source{rows(workspace_.gate, width), rows(workspace_.activated, width),
-                          problem_.activation};
-      return backend_.run(
-          RowProblem{{problem_.batches, width / kChunk}, RowJob{source, source.up}});
+  void activate(Projection up) {
+    const int width = problem_.intermediate();
+    const HalfRows activated = rows(workspace_.activated, width);
+    if (up.matrix.stack == 1) {
+      up.activation = problem_.activation;
+      if (workspace_.choice.requantizes) up.quantizing = problem_.quantizing;
+      up.output_scale = down_scale();
+      project_x(up);
+    } else {
+      Projection gate = up;
+      gate.output = workspace_.gate;
+      project_x(gate);
+      up.matrix.part = 1;
+      project_x(up);
+      const Gating source{rows(workspace_.gate, width), activated, problem_.activation};
+      backend_.run(RowProblem{shape_of(problem_.slots(), width), RowJob{source, activated}});
     }
-    with_half_type(problem_.dtype, [&]<class T>(T) {
-      const ApplyGate<T> element{problem_.activation,
-                                 reinterpret_cast<Vector<T, 8>*>(workspace_.gate),
-                                 reinterpret_cast<Vector<T, 8>*>(workspace_.activated)};
-      backend_.run(
-          ElementwiseProblem{int64_t{problem_.slots()} * problem_.intermediate() / 8, element});
-    });
+    if (problem_.quantizing == up.quantizing) return;
+    quantize({activated, problem_.routing, workspace_.grouping.slot_rows}, activated,
+             problem_.slots(), width, down_scale());
   }
 
   // Act-order needs nothing here: up's rows were packed in the order of down's columns.
   void project_down(const PackedMatrix& matrix) {
-    Projection down{
-        .matrix = matrix,
-        .blocks = blocks(),
-        .input = workspace_.activated,
-        .input_rows = nullptr,
-        .output = problem_.routed ? workspace_.wide : problem_.y,
-        .row_weights = problem_.weight_inputs ? nullptr : workspace_.grouping.row_weights,
-        .weight_inputs = false,
-        .activation = {}};
+    Projection down{.matrix = matrix,
+                    .blocks = blocks(),
+                    .input = workspace_.activated,
+                    .input_rows = nullptr,
+                    .output = problem_.routed ? workspace_.wide : problem_.y,
+                    .row_weights = problem_.weight_inputs ? nullptr : row_weights(),
+                    .weight_inputs = false,
+                    .activation = {}};
     backend_.convert(down);
     backend_.project(down);
   }

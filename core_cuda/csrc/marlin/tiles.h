@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 #include "api/problems.h"
 #include "routing/grouping.h"
@@ -53,6 +54,8 @@ constexpr Tile kMiddleTile{.tokens = 96, .strips = 1, .warps = 16, .blocks_per_s
 constexpr Tile wide_tile(int bits) {
   return {.tokens = bits == 8 ? 160 : 176, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
+// On the FP8 tensor cores one strip's products need a second set of sums.
+constexpr Tile kFp8Tile{.tokens = 128, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 constexpr int kWideTileStep = 16;  // between the widths that their main loops are compiled for
 constexpr int kMaxShortGroupTokens = 64;  // in the middle tile, with a second set of sums
 
@@ -63,6 +66,8 @@ struct TileChoice {
   BlockShape blocks;
   bool splits = false;  // whether workers may share a tile
   bool folds = false;   // whether int4 runs as `FoldedInt4`
+  bool fp8_cores = false;
+  bool requantizes = false;  // whether the first GEMM quantizes the inputs of the second
 
   bool narrow_hopper() const { return hopper && tile.narrow(); }
 };
@@ -110,7 +115,7 @@ inline int64_t estimate_cycles(const LayerProblem& problem, const TileChoice& ch
 
 // Scaling the sums of short groups costs more than a pass to turn the inputs into float16, once
 // blocks are high or the layer is large. The rows' powers of two ride on their routing weights,
-// which a dense layer lacks and a bias of down would share. Quantized tokens take the copy's place.
+// which a dense layer lacks and a bias of down would share.
 inline bool folds_scales(const LayerProblem& problem) {
   const auto suits = [](const PackedMatrix& matrix) {
     return matrix.format == Format::kInt4 && matrix.scales.dtype == Dtype::kBfloat16 &&
@@ -119,9 +124,20 @@ inline bool folds_scales(const LayerProblem& problem) {
   const int64_t products =
       int64_t{problem.likely_slots()} * problem.hidden() * problem.intermediate();
   const bool pays = likely_rows(problem, 0) >= 48 || products >> 32;
-  return suits(problem.up) && suits(problem.down) && pays && problem.routed &&
-         !problem.down.biased && !problem.batch_invariant &&
-         problem.quantizing == Quantizing::kNone;
+  const bool fits = problem.slots() <= 1 << 21;  // a factor for each row, in the scratch's bound
+  return !problem.dense() && suits(problem.up) && suits(problem.down) && pays && fits &&
+         !problem.down.biased && !problem.batch_invariant;
+}
+
+// A step of 128 inputs must have one scale for each row, and one for each token, which act-order
+// mixes up. Applying both takes as long as the multiplying, so only high blocks gain.
+inline bool takes_fp8_cores(const LayerProblem& problem) {
+  bool pays = false;
+  with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
+    pays = kSuitsFp8Cores<Codec> && likely_rows(problem, 0) >= (Codec::kBits == 8 ? 48 : 192);
+  });
+  return problem.quantizing == Quantizing::kFp8 && pays && !problem.up.short_groups() &&
+         !problem.down.short_groups() && !problem.up.reordered && !problem.batch_invariant;
 }
 
 inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
@@ -130,6 +146,17 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   TileChoice narrow{true, 0, kNarrowTile, {kNarrowTile.tokens, 8}};
   if (rows <= 6 || problem.most_rows() <= 8) narrow.blocks.capacity = 8;
   if (rows <= 14 || problem.most_rows() <= kNarrowTile.tokens) return narrow;
+
+  // Room for uneven routing, but no more: it comes out of the depth of the pipeline.
+  const int roomy = round_up(int(likely_rows(problem, 6)), kWideTileStep);
+  if (takes_fp8_cores(problem)) {
+    return {.hopper = true,
+            .index = 0,
+            .tile = kFp8Tile,
+            .blocks = {std::min(roomy, kFp8Tile.tokens), kWideTileStep},
+            .splits = true,
+            .fp8_cores = true};
+  }
 
   const bool folds = folds_scales(problem);
   const bool short_groups =
@@ -147,10 +174,8 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
     return {true, 0, tile, {capacity, kWideTileStep}, splits, folds};
   };
   if (problem.grouped()) {
-    // Room for uneven routing, but no more: it comes out of the depth of the pipeline.
     if (likely_rows(problem, 3) <= kMiddleTile.tokens) most = std::min(most, kMiddleTile.tokens);
-    return holding(std::min(round_up(int(likely_rows(problem, 6)), kWideTileStep), most),
-                   !problem.batch_invariant);
+    return holding(std::min(roomy, most), !problem.batch_invariant);
   }
 
   // A dense layer may have few tiles, and then does better with lower blocks.
@@ -164,11 +189,20 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   return best;
 }
 
+// The largest mean of an expert's rows at which `choose_hopper_tile` takes each smaller tile:
+// 9 + 1.5 * sqrt(9) <= 14, and 70 + 3 * sqrt(70) <= 96.
+constexpr std::pair<int, Tile> kMostMeanRows[] = {{9, kNarrowTile}, {70, kMiddleTile}};
+
 inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
   // wgmma takes one type for both operands, and unquantized weights keep theirs.
   const bool mixed =
       problem.up.format == Format::kUnquantized && problem.up.codes.dtype != problem.dtype;
-  return hopper && !mixed ? choose_hopper_tile(problem) : choose_portable_tile(problem);
+  if (!hopper || mixed) return choose_portable_tile(problem);
+  TileChoice choice = choose_hopper_tile(problem);
+  // A narrow tile has too few outputs for a group of FP8.
+  choice.requantizes = problem.quantizing != Quantizing::kNone && problem.up.paired &&
+                       !(choice.tile.narrow() && problem.quantizing == Quantizing::kFp8);
+  return choice;
 }
 
 }  // namespace twinmoe::marlin

@@ -81,8 +81,9 @@ __device__ __forceinline__ void wait(Barrier& barrier, int parity) {
 }
 
 // `__syncthreads` for the warps that multiply, of which there are so many `threads`.
+template <int Place>
 __device__ __forceinline__ void meet(int threads) {
-  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(Place), "r"(threads) : "memory");
 }
 
 template <int Registers>
@@ -153,20 +154,27 @@ __device__ __forceinline__ void pin(float (&r)[4]) {
 #define TWINMOE_SUMS_144 TWINMOE_SUMS_128, TWINMOE_EIGHT(64)
 #define TWINMOE_SUMS_160 TWINMOE_SUMS_144, TWINMOE_EIGHT(72)
 #define TWINMOE_SUMS_176 TWINMOE_SUMS_160, TWINMOE_EIGHT(80)
-#define TWINMOE_WGMMA(n, type, weights, descriptor, add)                              \
+#define TWINMOE_WGMMA(n, kind, flags, weights, descriptor, add)                       \
   asm volatile("{.reg .pred p; .reg .b64 b; setp.ne.u32 p, " add ", 0;\n"             \
                "mov.b64 b, " descriptor ";\n"                                         \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type        \
-               " {" TWINMOE_NAMES_##n "}, " weights ", b, p, 1, 1, 0;}"               \
+               "wgmma.mma_async.sync.aligned.m64n" #n kind                            \
+               " {" TWINMOE_NAMES_##n "}, " weights ", b, p, " flags ";}"             \
                : TWINMOE_SUMS_##n                                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(kLayout), "r"(int{keep}))
 #define TWINMOE_WIDTH(n, ...)                                                         \
-  if constexpr (Tokens == n && Bf16) TWINMOE_WGMMA(n, "bf16", __VA_ARGS__);           \
-  if constexpr (Tokens == n && !Bf16) TWINMOE_WGMMA(n, "f16", __VA_ARGS__);
+  if constexpr (Tokens == n) {                                                        \
+    using enum Operands;                                                              \
+    if constexpr (Kind == kBf16) TWINMOE_WGMMA(n, "k16.f32.bf16.bf16", "1, 1, 0", __VA_ARGS__); \
+    if constexpr (Kind == kF16) TWINMOE_WGMMA(n, "k16.f32.f16.f16", "1, 1, 0", __VA_ARGS__);    \
+    if constexpr (Kind == kE4M3) TWINMOE_WGMMA(n, "k32.f32.e4m3.e4m3", "1, 1", __VA_ARGS__);    \
+  }
+
+// An instruction takes 32 bytes of each row.
+enum class Operands { kBf16, kF16, kE4M3 };
 
 // Starts d = a x b, plus d if `keep`, for a warpgroup's 64 rows. `d(i)` gives a lane's i-th sum.
 // `b` is rows of 128 bytes under the 128-byte swizzle, each eight `Stride` bytes after the last.
-template <int Tokens, bool Bf16, int Stride, class Sums>
+template <int Tokens, Operands Kind, int Stride, class Sums>
 __device__ __forceinline__ void wgmma(Sums d, const uint32_t (&a)[4], uint32_t b, bool keep) {
   constexpr uint32_t kLayout = 1 << 30 | Stride / 16;
   static_assert(Tokens % 16 == 0 && Tokens <= 176);

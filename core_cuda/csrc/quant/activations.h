@@ -3,6 +3,7 @@
 // Every operation is correctly rounded and none can fuse, so the CPU and the GPU agree to the bit.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "formats/minifloats.h"
@@ -17,31 +18,57 @@ using Chunk = Vector<float, kChunk>;
 
 constexpr uint32_t kE4M3Nan = 0x7f;
 
-// The largest magnitude so far. As bits without the sign, NaN ranks above infinity.
+// The largest magnitude so far. As bits, NaN ranks above infinity.
 struct Largest {
   uint32_t bits = 0;
 
   TWINMOE_SHARED void add(const Chunk& values) {
     TWINMOE_UNROLL
     for (int i = 0; i < kChunk; ++i) {
-      const uint32_t own = bit_cast<uint32_t>(values[i]) << 1;
-      bits = own > bits ? own : bits;
+#ifdef __CUDA_ARCH__
+      bits = bit_cast<uint32_t>(ptx::max_or_nan(value(), fabsf(values[i])));
+#else
+      bits = std::max(bits, bit_cast<uint32_t>(fabsf(values[i])));
+#endif
     }
   }
 
-  TWINMOE_SHARED float value() const { return bit_cast<float>(bits >> 1); }
+  TWINMOE_SHARED float value() const { return bit_cast<float>(bits); }
 };
 
 // Divides in three instructions. Correcting by the exact remainder makes the quotient correctly
 // rounded, unless it overflows, which gives NaN.
 struct Divisor {
-  float value, reciprocal = 1 / value;
+  float value, reciprocal = invert(value);
+
+  // Correctly rounded, for normal numbers with normal results. The GPU's own takes the same steps,
+  // and calls a function for the other cases.
+  static TWINMOE_SHARED float invert(float value) {
+#ifdef __CUDA_ARCH__
+    const float estimate = ptx::reciprocal(value);
+    return fmaf(estimate, -fmaf(value, estimate, -1), estimate);
+#else
+    return 1 / value;
+#endif
+  }
 
   TWINMOE_SHARED float divide(float dividend) const {
     const float estimate = dividend * reciprocal;
     return fmaf(-fmaf(estimate, value, -dividend), reciprocal, estimate);
   }
 };
+
+TWINMOE_SHARED uint32_t encode_e4m3_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  return ptx::f32_pair_to_e4m3(low, high);
+#else
+  const auto one = [](float value) {
+    return value != value ? kE4M3Nan
+                          : E4M3::encode(value) | (bit_cast<uint32_t>(value) >> 24 & 0x80);
+  };
+  return one(low) | one(high) << 8;
+#endif
+}
 
 struct Fp8Recipe {
   using Codes = Vector<uint32_t, 4>;
@@ -52,7 +79,8 @@ struct Fp8Recipe {
 
   TWINMOE_SHARED Scale choose_scale(float largest) const {
     if (largest != largest) return bit_cast<float>(0x7fc00000u);
-    const float scale = fmaxf(largest, 1e-10f) / 448;
+    if (largest == INFINITY) return largest;
+    const float scale = Divisor{448, 1.f / 448}.divide(fmaxf(largest, 1e-10f));
     return power_of_two ? bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7fffff) & ~0x7fffffu)
                         : scale;
   }
@@ -63,7 +91,8 @@ struct Fp8Recipe {
     Codes codes{};
     TWINMOE_UNROLL
     for (int i = 0; i < kChunk; i += 2) {
-      codes[i / 4] |= encode_pair(step.divide(values[i]), step.divide(values[i + 1])) << i % 4 * 8;
+      codes[i / 4] |= encode_e4m3_pair(step.divide(values[i]), step.divide(values[i + 1]))
+                      << i % 4 * 8;
     }
     return codes;
   }
@@ -71,19 +100,6 @@ struct Fp8Recipe {
   // A NaN code comes only with a scale that is not finite either.
   static TWINMOE_SHARED float decode(const Codes& codes, int i) {
     return E4M3::decode(codes[i / 4] >> i % 4 * 8);
-  }
-
- private:
-  static TWINMOE_SHARED uint32_t encode_pair(float low, float high) {
-#if __CUDA_ARCH__ >= 890
-    return ptx::f32_pair_to_e4m3(low, high);
-#else
-    const auto one = [](float value) {
-      return value != value ? kE4M3Nan
-                            : E4M3::encode(value) | (bit_cast<uint32_t>(value) >> 24 & 0x80);
-    };
-    return one(low) | one(high) << 8;
-#endif
   }
 };
 
@@ -93,7 +109,7 @@ struct Nvfp4Recipe {
   static constexpr bool kSharesScales = false;
 
   TWINMOE_SHARED Scale choose_scale(float largest) const {
-    return largest != largest ? kE4M3Nan : E4M3::encode(fmaxf(largest * (1.f / 6), 0x1p-9f));
+    return largest != largest ? kE4M3Nan : encode_e4m3_pair(fmaxf(largest * (1.f / 6), 0x1p-9f), 0);
   }
 
   static TWINMOE_SHARED float step(Scale scale) {

@@ -31,10 +31,13 @@ void launch_clear(const Launcher& launcher, Counters counters);
 
 struct Reordering {
   PackedMatrix matrix;
+  int code_bits;
   Routing routing;
-  const int* slot_rows;  // null where the output has a row for each slot
   const void* input;
-  void* output;
+  void* output;  // a row for each slot
+  // Whether to run beside the previous kernel, which has waited for all before it and touches
+  // neither array.
+  bool beside_previous;
 };
 
 void launch_reorder(const Launcher& launcher, const Reordering& job, int tokens);
@@ -44,6 +47,7 @@ struct Float16Rows {
   const void* source;
   void* target;  // may be `source`
   int count, width;
+  RowBlocks blocks;    // if it has a table, only its rows count
   const int* readers;  // [count, readers_each], of which some are -1; null for a row's own number
   int readers_each;
   const float* weights;  // may be null

@@ -39,6 +39,19 @@ __device__ __forceinline__ void write_row(const Reordering& job, int expert, int
   }
 }
 
+// Few slots leave the memory idle, so they fetch the start of each panel that the GEMM will read.
+__device__ void prefetch_weights(const PackedMatrix& matrix, int expert, int code_bits) {
+  constexpr unsigned kBudget = 3 << 20;  // what can arrive before the GEMM starts
+  const unsigned panels = matrix.panels(),
+                 panel_bytes = matrix.squares() * (kSquare * kSquare / 8) * code_bits;
+  const unsigned bytes = min(kBudget / gridDim.x / panels / 128 * 128, panel_bytes);
+  const char* const codes = matrix.codes.as<char>() + matrix.matrix(expert) * panels * panel_bytes;
+  for (unsigned panel = threadIdx.x * gridDim.y + blockIdx.y; panel < panels && bytes;
+       panel += gridDim.y * kThreads) {
+    ptx::prefetch_bulk(codes + uint64_t{panel} * panel_bytes, bytes);
+  }
+}
+
 // With `Spread`, for few slots that are all latency, a thread takes eight columns of one slot.
 // Otherwise a thread block takes a token.
 template <bool Spread>
@@ -47,7 +60,8 @@ __global__ void __launch_bounds__(kThreads, 12)
   const Routing& routing = job.routing;
   const int vectors = job.matrix.columns / 8, slots = Spread ? 1 : routing.top_k;
   const int64_t token = Spread ? blockIdx.x / routing.top_k : blockIdx.x;
-  ptx::follow_previous_kernel();
+  if (!job.beside_previous) ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   for (int i = threadIdx.x; i < vectors; i += kThreads) {
     ptx::copy_async(reinterpret_cast<Eight*>(ptx::shared_memory()) + i,
                     static_cast<const Eight*>(job.input) + token * vectors + i);
@@ -62,13 +76,15 @@ __global__ void __launch_bounds__(kThreads, 12)
   };
 
   for (int slot = blockIdx.x * slots; slot < (blockIdx.x + 1) * slots; ++slot) {
-    const int expert = routing.ids.data ? routing.expert(slot) : 0,
-              row = job.slot_rows ? job.slot_rows[slot] : slot;
+    const int expert = routing.ids.data ? routing.expert(slot) : 0;
     if (expert < 0) continue;
-    write_row<Spread ? 2 : 4>(job, expert, row, blockIdx.y * kThreads + threadIdx.x,
+    if (Spread && routing.ids.data) prefetch_weights(job.matrix, expert, job.code_bits);
+    write_row<Spread ? 2 : 4>(job, expert, slot, blockIdx.y * kThreads + threadIdx.x,
                               gridDim.y * kThreads, await_token);
   }
   await_token();
+  // The next kernel waits for this one alone.
+  if (job.beside_previous && blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace

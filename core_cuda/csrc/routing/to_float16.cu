@@ -22,11 +22,9 @@ __device__ uint32_t reduce_exponents(uint32_t pair) {
 
 // A thread keeps `Held` vectors in registers, and reads any more twice.
 template <int Held>
-__global__ void __launch_bounds__(kThreads, 4) to_float16_kernel(const Float16Rows rows) {
+__device__ __forceinline__ void convert_row(const Float16Rows& rows, int64_t row) {
   const int vectors = rows.width / 8;
-  const int64_t row = blockIdx.x;
   const Eight* const source = static_cast<const Eight*>(rows.source) + row * vectors;
-  ptx::follow_previous_kernel();
   Eight held[Held];
 #pragma unroll
   for (int i = 0; i < Held; ++i)
@@ -59,14 +57,32 @@ __global__ void __launch_bounds__(kThreads, 4) to_float16_kernel(const Float16Ro
   }
 }
 
+template <int Held>
+__global__ void __launch_bounds__(kThreads, 4)
+    to_float16_kernel(const __grid_constant__ Float16Rows rows) {
+  ptx::follow_previous_kernel();
+  const RowBlocks& blocks = rows.blocks;
+  if (!blocks.table) return convert_row<Held>(rows, blockIdx.x);
+  const unsigned capacity = blocks.shape.capacity, places = blocks.count() * capacity;
+  for (unsigned place = blockIdx.x; place < places; place += gridDim.x) {
+    const RowBlock block = blocks.table[place / capacity];
+    if (int(place % capacity) >= block.count) continue;
+    convert_row<Held>(rows, block.first + place % capacity);
+    __syncthreads();
+  }
+}
+
 }  // namespace
 
 void launch_to_float16(const Launcher& launcher, const Float16Rows& rows) {
   constexpr int kSharedBytes = kWarps * sizeof(uint32_t);
+  // Odd, so that a thread block does not keep meeting the empty ends of blocks of rows.
+  const int grid =
+      rows.blocks.table ? std::min(rows.count, 16 * launcher.device().sms + 1) : rows.count;
   if (rows.width <= 2 * 8 * kThreads) {
-    launcher.launch<to_float16_kernel<2>>(rows.count, kThreads, kSharedBytes, rows);
+    launcher.launch<to_float16_kernel<2>>(grid, kThreads, kSharedBytes, rows);
   } else {
-    launcher.launch<to_float16_kernel<8>>(rows.count, kThreads, kSharedBytes, rows);
+    launcher.launch<to_float16_kernel<8>>(grid, kThreads, kSharedBytes, rows);
   }
 }
 

@@ -13,11 +13,10 @@ struct SiluMul {
   int chunks;
 
   TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
-    Chunk up;
-    both.read(spot, values);
-    both.read({spot.expert, spot.row, spot.chunk + chunks}, up);
+    const auto gates = both.load(spot), ups = both.load({0, spot.row, spot.chunk + chunks});
+    const Chunk gate = both.widen(gates), up = both.widen(ups);
     TWINMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) values[i] = Activation{}.sigmoid_gated(values[i], up[i]);
+    for (int i = 0; i < kChunk; ++i) values[i] = Activation::silu_gated(gate[i], up[i]);
     return true;
   }
 };
@@ -34,19 +33,6 @@ struct Gating {
     TWINMOE_UNROLL
     for (int i = 0; i < kChunk; ++i) values[i] = activation.apply_gate(gates[i], values[i]);
     return true;
-  }
-};
-
-// Each row reads the one that `sources` names, and is skipped if that is out of range.
-template <class Source>
-struct Gathered {
-  Source source;
-  const int* sources;
-  int count;
-
-  TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
-    spot.row = sources[spot.row];
-    return spot.row >= 0 && spot.row < count && source.read(spot, values);
   }
 };
 
@@ -87,6 +73,37 @@ struct Rounded : HalfRows {
     const auto quantized =
         QuantizedChunk<Recipe>::of({}, values, largest, global_scale.at(spot.expert));
     return HalfRows::encode(spot, quantized.values(), largest);
+  }
+};
+
+// Inputs for the FP8 tensor cores. A group's codes and then its scale take the start of the bytes
+// that its 16-bit values had, so rows can be quantized in place. See marlin/hopper/fp8_product.cuh
+// for the order within a chunk.
+struct Fp8Operands {
+  using Encoded = QuantizedChunk<Fp8Recipe>;
+  static constexpr bool kSharesScales = true;
+
+  Strided rows;
+  int columns;
+
+  static TWINMOE_SHARED int scale_offset(int group, int columns) {
+    const int left = columns - group * kLongGroup;
+    return 2 * group * kLongGroup + (left < kLongGroup ? left : kLongGroup);
+  }
+
+  TWINMOE_SHARED Encoded encode(Spot, const Chunk& values, float largest) const {
+    Chunk shuffled;
+    TWINMOE_UNROLL
+    for (int i = 0; i < kChunk; ++i) shuffled[i] = values[i / 2 + i % 2 * 8];
+    return Encoded::of({}, shuffled, largest, 1);
+  }
+
+  TWINMOE_SHARED void store(Spot spot, const Encoded& encoded) const {
+    constexpr unsigned kChunks = kLongGroup / kChunk;
+    const int group = spot.chunk / kChunks;
+    rows.at<Fp8Recipe::Codes>(spot.row, spot.chunk + group * kChunks) = encoded.codes;
+    if (spot.chunk % kChunks == 0)
+      rows.at<float>(spot.row, scale_offset(group, columns) / 4) = encoded.scale;
   }
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "api/problems.h"
-#include "expert_parallel/packing.h"
 #include "rows/adapters.h"
 
 namespace twinmoe {
@@ -13,11 +12,6 @@ struct RowJob {
 
   Source source;
   Sink sink;
-
-  // `chunks` threads of a row run this, whether or not it is skipped.
-  TWINMOE_SHARED void visit([[maybe_unused]] Spot spot, [[maybe_unused]] int chunks) const {
-    if constexpr (requires { sink.visit(spot, chunks); }) sink.visit(spot, chunks);
-  }
 
   TWINMOE_SHARED void write(Spot spot, const Chunk& values, Largest largest) const {
     sink.store(spot, sink.encode(spot, values, largest.value()));
@@ -45,10 +39,8 @@ struct RowProblem {
                RowJob<Nvfp4Rows, HalfRows>, RowJob<Nvfp4Rows, WideRows>, RowJob<SiluMul, HalfRows>,
                RowJob<SiluMul, Fp8Rows>, RowJob<SiluMul, Nvfp4Rows>,
                RowJob<BySlot, Rounded<Fp8Recipe>>, RowJob<BySlot, Rounded<Nvfp4Recipe>>,
-               RowJob<Gating, HalfRows>, RowJob<Reordered, HalfRows>, RowJob<HalfRows, Unshuffled>,
-               RowJob<Gathered<HalfRows>, HalfRows>, RowJob<Gathered<Fp8Rows>, HalfRows>,
-               RowJob<Gathered<Nvfp4Rows>, HalfRows>, RowJob<Unpadded, Packed<HalfRows>>,
-               RowJob<Unpadded, Packed<Fp8Rows>>, RowJob<Unpadded, Packed<Nvfp4Rows>>>
+               RowJob<BySlot, Fp8Operands>, RowJob<Gating, HalfRows>, RowJob<Reordered, HalfRows>,
+               RowJob<HalfRows, Unshuffled>>
       job;
 };
 

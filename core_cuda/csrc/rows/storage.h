@@ -33,13 +33,18 @@ struct FloatRows {
   Strided rows;
   Dtype dtype;
 
-  TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
-    const Words words = rows.at<Words>(spot.row, spot.chunk);
+  TWINMOE_SHARED Words load(Spot spot) const { return rows.at<Words>(spot.row, spot.chunk); }
+
+  TWINMOE_SHARED Chunk widen(const Words& words) const {
     if constexpr (Wide) {
-      values = bit_cast<Chunk>(words);
+      return bit_cast<Chunk>(words);
     } else {
-      values = dtype == Dtype::kBfloat16 ? widen_all<Bfloat16>(words) : widen_all<Float16>(words);
+      return dtype == Dtype::kBfloat16 ? widen_all<Bfloat16>(words) : widen_all<Float16>(words);
     }
+  }
+
+  TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
+    values = widen(load(spot));
     return true;
   }
 
@@ -55,7 +60,6 @@ struct FloatRows {
     rows.at<Words>(spot.row, spot.chunk) = words;
   }
 
- private:
   template <class T>
   static TWINMOE_SHARED Chunk widen_all(const Words& words) {
     Chunk values;
@@ -64,6 +68,7 @@ struct FloatRows {
     return values;
   }
 
+ private:
   template <class T>
   static TWINMOE_SHARED Words narrow_all(const Chunk& values) {
     Words words;
@@ -75,6 +80,35 @@ struct FloatRows {
 
 using HalfRows = FloatRows<false>;
 using WideRows = FloatRows<true>;
+
+// 16-bit rows whose bits pass from such a source to such a sink. A chunk is a piece of each half of
+// its row, so that a warp's accesses are contiguous.
+struct CopiedRows {
+  using Piece = Vector<uint32_t, 4>;
+  using Pieces = Vector<Piece, 2>;
+  static constexpr bool kSharesScales = false;
+
+  Strided rows;
+  int chunks;
+
+  TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
+    values = bit_cast<Chunk>(Vector<Pieces, 2>{Pieces{piece(spot, 0), piece(spot, 1)}});
+    return true;
+  }
+
+  TWINMOE_SHARED Pieces encode(Spot, const Chunk& values, float) const {
+    return bit_cast<Vector<Pieces, 2>>(values)[0];
+  }
+
+  TWINMOE_SHARED void store(Spot spot, const Pieces& pieces) const {
+    piece(spot, 0) = pieces[0], piece(spot, 1) = pieces[1];
+  }
+
+ private:
+  TWINMOE_SHARED Piece& piece(Spot spot, int half) const {
+    return rows.at<Piece>(spot.row, half * chunks + spot.chunk);
+  }
+};
 
 template <class Recipe>
 struct QuantizedRows {

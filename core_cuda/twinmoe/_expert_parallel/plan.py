@@ -58,48 +58,35 @@ def send(
     x, ids, weights, padding = (a if a is None or not excess else a[:0] for a in tokens)
     recipe, input_scales = find_recipe(experts, terms.activations)
     ragged, batched = terms.mode == "high_throughput", terms.mode == "low_latency"
-    per_slot, ranks = terms.batch_invariant, (group.size, terms.num_experts, capacity)
+    per_slot, merge_repeats = terms.batch_invariant, batched and not terms.weight_inputs
 
-    (answer_rows,) = call(_ops.find_owners, (ids, padding), (*ranks, ragged, per_slot))
-    places = sizes = None
-    if ragged:
-        places, counts, _, _ = call(_ops.group_slots, (answer_rows, None), (group.size, None))
-        answer_rows, sizes = places, group.gather_sizes(counts)
-    slots = 1 if ragged and per_slot else terms.top_k
-    (message,) = call(
+    message, answer_rows, counts = call(
         _ops.pack_tokens,
-        (x, ids, weights, padding, input_scales, places),
-        (*ranks, recipe, ragged and per_slot, batched and not terms.weight_inputs),
+        (x, ids, weights, padding, input_scales),
+        (group.size, terms.num_experts, capacity, recipe, ragged, per_slot, merge_repeats),
     )
-    if sizes is None:
-        message = group.all_gather(message)
-    else:
+    slots = 1 if ragged and per_slot else terms.top_k
+    if ragged:
+        sizes = group.gather_sizes(counts)
         message = group.exchange(message, sizes, group.size * x.shape[0] * (terms.top_k // slots))
+    else:
+        sizes, message = None, group.all_gather(message)
 
     rank = group.rank
     traced, known = (None, rank) if isinstance(rank, int) else (rank, 0)
-    ids, weights, sources = call(
-        _ops.unpack_routing,
-        (message, traced),
-        (known, terms.num_experts, slots, per_slot and not batched),
-    )
-    batch_rows = batch_counts = None
-    if batched:
-        batch_rows, batch_counts, sources, weights = call(
-            _ops.group_slots, (ids, weights), (terms.num_experts, rows_per_token(terms))
-        )
-    (x,) = call(
-        _ops.gather_rows,
-        (message, sources, batch_counts, None if keep_global_scale else input_scales),
-        (recipe, terms.hidden_size, terms.dtype),
+    layout = slots, per_slot, rows_per_token(terms) if batched else None
+    x, weights, places, counts = call(
+        _ops.unpack_tokens,
+        (message, traced, None if keep_global_scale else input_scales),
+        (known, terms.num_experts, *layout, recipe, terms.hidden_size, terms.dtype),
     )
     return Dispatched(
         x=group.tie(x, tokens.x, tokens.weights),
         weights=weights,
-        counts=batch_counts,
-        ids=None if batched else ids,
+        counts=counts if batched else None,
+        ids=None if batched else places,
         _answer_rows=answer_rows,
-        _batch_rows=batch_rows,
+        _batch_rows=places if batched else None,
         _sizes=sizes,
         _unsent_ids=tokens.ids if excess else None,
         _per_slot=per_slot,
@@ -118,7 +105,8 @@ def answer(
     if (batch_rows := dispatched._batch_rows) is not None:
         flat = outputs.reshape(-1, outputs.shape[2])
         summed = batch_rows.reshape(-1, 1) if per_slot else batch_rows
-        (outputs,) = call(_ops.sum_rows, (flat, summed, None, None, None), ())
+        # An owner reads only the answers it expects, but per slot those include merged repeats.
+        (outputs,) = call(_ops.sum_rows, (flat, summed, None, None, None), (not per_slot,))
     if dispatched._sizes is None:
         answers = group.all_to_all(outputs)
     else:
@@ -126,7 +114,8 @@ def answer(
         answers = group.exchange(outputs, dispatched._sizes.T, rows.shape[0] * each)
     if dispatched._unsent_ids is not None:
         return group.refuse(answers, dispatched._unsent_ids, EXCESS)
-    return group.tie(call(_ops.sum_rows, (answers, rows, None, addend, padding), ())[0], outputs)
+    (y,) = call(_ops.sum_rows, (answers, rows, None, addend, padding), (False,))
+    return group.tie(y, outputs)
 
 
 def estimate_fill(group: Group[Array], terms: Terms) -> float:

@@ -10,22 +10,13 @@ from twinmoe._ops.activations import (
     nvfp4_dequantize,
     nvfp4_quantize,
 )
-from twinmoe._ops.exchange import (
-    find_owners,
-    gather_rows,
-    group_slots,
-    pack_tokens,
-    sum_rows,
-    unpack_routing,
-)
+from twinmoe._ops.exchange import group_tokens, pack_tokens, sum_rows, unpack_tokens
 from twinmoe._ops.layer import grouped_matmul, linear, moe, moe_batched, route
 from twinmoe._ops.packing import dequantize, pack_codes, pack_scales, quantize
 
 __all__ = [
     "dequantize",
-    "find_owners",
-    "gather_rows",
-    "group_slots",
+    "group_tokens",
     "grouped_matmul",
     "linear",
     "masked_quantize",
@@ -40,5 +31,5 @@ __all__ = [
     "quantize",
     "route",
     "sum_rows",
-    "unpack_routing",
+    "unpack_tokens",
 ]

@@ -38,61 +38,41 @@ def check_padding(tokens: int, padding: Spec | None) -> None:
         check_array("padding", padding, (tokens,), ("bool",))
 
 
-@declare(
-    results=("rows", "counts", "sources", "row_weights"),
-    mapped=(),
-    labels={"experts": "num_experts"},
-)
-def group_slots(
-    ids: Spec, weights: Spec | None, experts: int, rows_per_token: int | None
-) -> tuple[Spec, ...]:
-    """Sorts slots by expert. Gives each slot's row, and each row's token and weight.
+def _check_tokens(x: Spec, ids: Spec, weights: Spec | None) -> tuple[int, ...]:
+    check_array("x", x, ("T", "H"), ACTIVATION_DTYPES)
+    check_routing(x.shape[0], ids, weights)
+    check_width("the width of x", x.shape[1])
+    return x.shape
 
-    With `rows_per_token` the rows form a batch of fixed size for each expert.
-    """
-    check_routing("T", ids, weights)
+
+@declare(results=("grouped", "counts", "rows"), mapped=(), labels={"experts": "num_experts"})
+def group_tokens(ids: Spec, x: Spec | None, experts: int) -> tuple[Spec, Spec, Spec]:
+    """Sorts slots by expert. Gives each one's row, and with `x` a copy of its token there."""
+    if x is None:
+        check_routing("T", ids, None)
+        x = Spec((ids.shape[0], 0), "bfloat16")
+    else:
+        _check_tokens(x, ids, None)
     check_range("num_experts", experts, 1, MAX_EXPERTS)
-    tokens, top_k = ids.shape
-    rows = (experts, tokens * rows_per_token) if rows_per_token else (tokens * top_k,)
-    counts = Spec((experts,), "int32")
-    return Spec(ids.shape, "int32"), counts, Spec(rows, "int32"), Spec(rows, "float32")
-
-
-@declare(results=("x",), mapped=(), labels={"values": "x", "input_scales": "experts"})
-def gather_rows(
-    values: Spec,
-    sources: Spec,
-    counts: Spec | None,
-    input_scales: Spec | None,
-    activations: str | None,
-    hidden_size: int,
-    dtype: str,
-) -> tuple[Spec]:
-    """x = values[sources], as far as the counts go. `values` may be a message, which is decoded."""
-    check_width("the width of x", hidden_size)
-    check_choice("dtype", dtype, ACTIVATION_DTYPES)
-    check_array(
-        "values", values, ("rows", "width"), ("uint8",) if activations else ("uint8", dtype)
-    )
-    if values.dtype == dtype:
-        check_array("values", values, ("rows", hidden_size), (dtype,))
-    elif values.shape[1] % 16 or values.shape[1] < message_bytes(hidden_size, 0, activations):
-        raise ValueError(f"a message's rows cannot be {values.shape[1]} bytes long")
-    batched = len(sources.shape) == 2 and counts is not None
-    check_array("sources", sources, ("E", "max_tokens") if batched else ("rows",), ("int32",))
-    if counts is not None:
-        check_array("counts", counts, sources.shape[:1] if batched else ("E",), ("int32",))
-    _check_input_scales(input_scales)
-    return (Spec((*sources.shape, hidden_size), dtype),)
+    grouped = Spec((x.shape[0] * ids.shape[1], x.shape[1]), x.dtype)
+    return grouped, Spec((experts,), "int32"), Spec(ids.shape, "int32")
 
 
 @declare(
     results=("y",), mapped=("rows", "weights", "addend", "padding"), labels={"values": "outputs"}
 )
 def sum_rows(
-    values: Spec, rows: Spec, weights: Spec | None, addend: Spec | None, padding: Spec | None
+    values: Spec,
+    rows: Spec,
+    weights: Spec | None,
+    addend: Spec | None,
+    padding: Spec | None,
+    skip_empty: bool,
 ) -> tuple[Spec]:
-    """y = the weighted sum of each token's rows, in order, and then the addend unless `padding`."""
+    """y = the weighted sum of each token's rows, in order, and then the addend unless `padding`.
+
+    With `skip_empty` that of a token without rows is unspecified.
+    """
     check_array("outputs", values, ("rows", "H"), ACTIVATION_DTYPES)
     check_width("the width of outputs", values.shape[1])
     check_array("rows", rows, ("T", "k"), ("int32",))
@@ -106,36 +86,17 @@ def sum_rows(
     return (y,)
 
 
-def _check_input_scales(scales: Spec | None) -> None:
-    if scales is not None:
-        check_array("experts' input scales", scales, ("E", 2), ("float32",))
-        check_range("the number of experts", scales.shape[0], 1, MAX_EXPERTS)
-
-
-def _check_choices(ids: Spec, padding: Spec | None, world: int, experts_each: int) -> None:
-    check_range("the number of ranks", world, 1, MAX_EXPERTS)
+def _check_experts(experts_each: int, input_scales: Spec | None) -> None:
     check_range("the number of experts", experts_each, 1, MAX_EXPERTS)
-    check_padding(ids.shape[0], padding)
-
-
-@declare(results=("owners",), mapped=(), labels={"capacity": "max_tokens"})
-def find_owners(
-    ids: Spec,
-    padding: Spec | None,
-    world: int,
-    experts_each: int,
-    capacity: int | None,
-    ragged: bool,
-    per_slot: bool,
-) -> tuple[Spec]:
-    """Each slot's row among the answers of all ranks, or if `ragged` its rank."""
-    check_routing("T", ids, None)
-    _check_choices(ids, padding, world, experts_each)
-    return (Spec(ids.shape, "int32"),)
+    if input_scales is not None:
+        check_array("experts' input scales", input_scales, ("E", 2), ("float32",))
+        check_range("the number of experts", input_scales.shape[0], 1, MAX_EXPERTS)
 
 
 @declare(
-    results=("message",), mapped=(), labels={"capacity": "max_tokens", "input_scales": "experts"}
+    results=("message", "answer_rows", "counts"),
+    mapped=(),
+    labels={"capacity": "max_tokens", "input_scales": "experts"},
 )
 def pack_tokens(
     x: Spec,
@@ -143,47 +104,69 @@ def pack_tokens(
     weights: Spec,
     padding: Spec | None,
     input_scales: Spec | None,
-    places: Spec | None,
     world: int,
     experts_each: int,
     capacity: int | None,
     activations: str | None,
+    ragged: bool,
     per_slot: bool,
     merge_repeats: bool,
-) -> tuple[Spec]:
-    """A row for each of `capacity` tokens, or else wherever `places` sends their slots."""
-    check_array("x", x, ("T", "H"), ACTIVATION_DTYPES)
-    tokens, hidden = x.shape
-    check_width("the width of x", hidden)
-    check_routing(tokens, ids, weights)
-    _check_choices(ids, padding, world, experts_each)
-    _check_input_scales(input_scales)
+) -> tuple[Spec, Spec, Spec]:
+    """A message with a row for each of `capacity` tokens, and each slot's row among the answers.
+
+    If `ragged` the rows are sorted by rank instead, and counted.
+    """
+    tokens, hidden = _check_tokens(x, ids, weights)
+    check_padding(tokens, padding)
+    check_range("the number of ranks", world, 1, MAX_EXPERTS)
+    _check_experts(experts_each, input_scales)
     top_k = ids.shape[1]
-    if places is not None:
-        check_array("places", places, ids.shape, ("int32",))
+    if ragged:
         rows = tokens * most_trips(top_k, world, per_slot)
     else:
         rows = tokens if capacity is None else capacity
-    width = message_bytes(hidden, 1 if per_slot else top_k, activations)
-    return (Spec((rows, width), "uint8"),)
+    width = message_bytes(hidden, 1 if ragged and per_slot else top_k, activations)
+    counts = Spec((world if ragged else 0,), "int32")
+    return Spec((rows, width), "uint8"), Spec(ids.shape, "int32"), counts
 
 
-@declare(results=("ids", "weights", "sources"), mapped=())
-def unpack_routing(
+@declare(
+    results=("x", "weights", "places", "counts"), mapped=(), labels={"input_scales": "experts"}
+)
+def unpack_tokens(
     message: Spec,
     traced_rank: Spec | None,
+    input_scales: Spec | None,
     rank: int,
     experts_each: int,
     slots: int,
     per_slot: bool,
-) -> tuple[Spec, Spec, Spec]:
-    """This rank's slots, and the rows that have any. With `per_slot` each becomes a token."""
-    check_array("message", message, ("rows", "bytes"), ("uint8",))
-    rows, width = message.shape
-    if width % 16:
-        raise ValueError(f"a message's rows cannot be {width} bytes long")
-    check_range("slots", slots, 1, width // 8)
+    rows_per_token: int | None,
+    activations: str | None,
+    hidden_size: int,
+    dtype: str,
+) -> tuple[Spec, ...]:
+    """The tokens for this rank's experts, with ids as `places`. `per_slot` makes each slot a token.
+
+    With `rows_per_token` they form a batch for each expert instead, and `places` are their rows.
+    """
+    check_width("the width of x", hidden_size)
+    check_choice("dtype", dtype, ACTIVATION_DTYPES)
+    check_range("slots", slots, 1, MAX_TOP_K)
+    width = message_bytes(hidden_size, slots, activations)
+    check_array("message", message, ("rows", width), ("uint8",))
     if traced_rank is not None:
         check_array("rank", traced_rank, (), ("int32",))
-    shape = (rows * slots, 1) if per_slot else (rows, slots)
-    return Spec(shape, "int32"), Spec(shape, "float32"), Spec(shape[:1], "int32")
+    _check_experts(experts_each, input_scales)
+    rows = message.shape[0]
+    if rows_per_token:
+        places = rows, slots
+        weights = experts_each, rows * rows_per_token
+    else:
+        weights = places = (rows * slots, 1) if per_slot else (rows, slots)
+    return (
+        Spec((*(weights if rows_per_token else weights[:1]), hidden_size), dtype),
+        Spec(weights, "float32"),
+        Spec(places, "int32"),
+        Spec((experts_each if rows_per_token else 0,), "int32"),
+    )

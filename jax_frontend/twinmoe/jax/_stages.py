@@ -3,7 +3,6 @@
 import jax
 from twinmoe import _stages
 from twinmoe._weights import Experts
-from twinmoe.jax._arguments import describe_all
 from twinmoe.jax._binding import call
 
 
@@ -17,7 +16,7 @@ def group_tokens(
         counts: int32 [E].
         rows: int32 [T, k], each slot's row, or -1 for an id outside [0, E).
     """
-    return _stages.group_tokens(call, describe_all, x, ids, num_experts)
+    return _stages.group_tokens(call, x, ids, num_experts)
 
 
 def grouped_matmul(

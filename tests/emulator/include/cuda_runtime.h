@@ -94,6 +94,13 @@ inline unsigned __vmaxu2(unsigned a, unsigned b) {
 
 inline unsigned __vminu2(unsigned a, unsigned b) { return ~__vmaxu2(~a, ~b); }
 
+inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
+  unsigned distances = 0;
+  for (int i = 0; i < 32; i += 8)
+    distances |= std::abs(int(a >> i & 0xff) - int(b >> i & 0xff)) << i;
+  return distances;
+}
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from operator import attrgetter, or_
+from operator import or_
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _REPEATER = _native.Repeater(
     address=Tensor.data_ptr,
     size=Tensor.numel,
     device=Tensor.get_device,
-    lacks_strides=attrgetter("is_nested"),  # TensorGuards would abort the process
+    lacks_strides=vars(_C.TensorBase)["is_nested"].__get__,  # TensorGuards would abort on one
     enter_device=getattr(_C, "_cuda_exchangeDevice", None),
     leave_device=getattr(_C, "_cuda_maybeExchangeDevice", None),
     current_stream=getattr(_C, "_cuda_getCurrentRawStream", None),

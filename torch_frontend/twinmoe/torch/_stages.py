@@ -3,7 +3,6 @@
 from torch import Tensor
 from twinmoe import _stages
 from twinmoe._weights import Experts
-from twinmoe.torch._arguments import describe_all
 from twinmoe.torch._binding import call
 
 
@@ -15,7 +14,7 @@ def group_tokens(x: Tensor, ids: Tensor, num_experts: int) -> tuple[Tensor, Tens
         counts: int32 [E].
         rows: int32 [T, k], each slot's row, or -1 for an id outside [0, E).
     """
-    return _stages.group_tokens(call, describe_all, x, ids, num_experts)
+    return _stages.group_tokens(call, x, ids, num_experts)
 
 
 def grouped_matmul(

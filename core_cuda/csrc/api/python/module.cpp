@@ -16,7 +16,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::string, std::string, std::string, std::vector<PlannedCall::Spec>>(),
            "op"_a, "arrays"_a, "options"_a, "specs"_a)
       .def("scratch_bytes", &PlannedCall::scratch_bytes)
-      .def("run", &PlannedCall::run);
+      .def("run", [](const PlannedCall& call, const std::vector<uintptr_t>& addresses,
+                     int64_t device, uintptr_t stream) { call.run(addresses, device, stream); });
   nb::class_<Launch>(module, "Launch")
       .def(nb::init<Object, Object, nb::tuple, int64_t, int>(), "call"_a, "fits"_a, "allocators"_a,
            "device"_a, "traits"_a);

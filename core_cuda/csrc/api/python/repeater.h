@@ -2,6 +2,7 @@
 // _native.pyi says what the frontend supplies.
 #pragma once
 
+#include <bit>
 #include <exception>
 #include <memory>
 
@@ -22,14 +23,15 @@ struct Repeater {
 
   // The types tell which operands are given, and 1 from True. `Launch::fits` checks the rest.
   nb::object key(nb::handle op, const nb::tuple& operands, const nb::tuple& options) const {
-    std::vector<intptr_t> words;
-    words.reserve(operands.size() + options.size() + 2);
+    uint64_t hash = 0;
+    const auto mix = [&](uint64_t word) {
+      hash = (std::rotl(hash, 29) ^ word) * 0x9e3779b97f4a7c15;
+    };
     for (const nb::tuple* items : {&operands, &options}) {
-      for (const nb::handle item : *items) words.push_back(intptr_t(item.type().ptr()));
+      for (const nb::handle item : *items) mix(uintptr_t(item.type().ptr()));
     }
-    for (const nb::object* read : {&size, &device})
-      words.push_back(nb::cast<intptr_t>((*read)(operands[0])));
-    return nb::make_tuple(op, options, nb::bytes(words.data(), words.size() * sizeof words[0]));
+    for (const nb::object* read : {&size, &device}) mix(integer(*read, operands[0]));
+    return nb::make_tuple(op, options, hash);
   }
 
   nb::object repeat(const nb::dict& known, nb::handle op, const nb::tuple& operands,
@@ -59,28 +61,41 @@ struct Repeater {
   }
 
   struct Operands {
-    std::vector<PyObject*> arrays;
-    std::vector<uintptr_t> addresses;
+    PyObject* arrays[PlannedCall::kMaxArrays];
+    uintptr_t addresses[PlannedCall::kMaxArrays];  // then of the results and the scratch
+    size_t count = 0;
   };
 
  private:
+  // nanobind's own calls take half as long again.
+  static nb::object apply(nb::handle function, PyObject* const* arguments, size_t count) {
+    PyObject* const result = PyObject_Vectorcall(function.ptr(), arguments, count, nullptr);
+    if (!result) throw nb::python_error();
+    return nb::steal(result);
+  }
+
+  static nb::object apply(nb::handle function, nb::handle argument) {
+    PyObject* const pointer = argument.ptr();
+    return apply(function, &pointer, 1);
+  }
+
+  static int64_t integer(nb::handle function, nb::handle argument) {
+    return nb::cast<int64_t>(apply(function, argument));
+  }
+
   bool read(const nb::tuple& operands, Operands& given) const {
-    given.arrays.reserve(operands.size());
-    given.addresses.reserve(operands.size() + 4);
+    if (operands.size() > PlannedCall::kMaxArrays) return false;
     for (const nb::handle array : operands) {
       if (array.is_none()) continue;
-      if (nb::cast<bool>(lacks_strides(array))) return false;
-      given.arrays.push_back(array.ptr());
-      if (given.addresses.emplace_back(nb::cast<uintptr_t>(address(array))) % 16) return false;
+      if (apply(lacks_strides, array).is(Py_True)) return false;
+      given.arrays[given.count] = array.ptr();
+      if ((given.addresses[given.count++] = integer(address, array)) % 16) return false;
     }
     return true;
   }
 
   static bool fits(const Launch& launch, const Operands& given) {
-    const nb::object verdict = nb::steal(
-        PyObject_Vectorcall(launch.fits.ptr(), given.arrays.data(), given.arrays.size(), nullptr));
-    if (!verdict) throw nb::python_error();
-    return nb::cast<bool>(verdict);
+    return apply(launch.fits, given.arrays, given.count).is(Py_True);
   }
 
   nb::object finish(const Launch& launch, Operands& given) const {
@@ -88,8 +103,8 @@ struct Repeater {
     const nb::tuple results = nb::steal<nb::tuple>(PyTuple_New(launch.allocators.size()));
     const auto make_results = [&] {
       for (size_t i = 0; i < results.size(); ++i) {
-        nb::object result = launch.allocators[i]();
-        given.addresses.push_back(nb::cast<uintptr_t>(address(result)));
+        nb::object result = apply(launch.allocators[i], nullptr, 0);
+        given.addresses[given.count++] = integer(address, result);
         PyTuple_SET_ITEM(results.ptr(), i, result.release().ptr());
       }
     };
@@ -97,8 +112,8 @@ struct Repeater {
     if (launch.device == TWINMOE_CPU) {
       make_results();
       const auto scratch = std::make_unique_for_overwrite<char[]>(bytes);
-      given.addresses.push_back(reinterpret_cast<uintptr_t>(scratch.get()));
-      call.run(given.addresses, TWINMOE_CPU, 0);
+      given.addresses[given.count++] = reinterpret_cast<uintptr_t>(scratch.get());
+      call.run({given.addresses, given.count}, TWINMOE_CPU, 0);
       return results;
     }
 
@@ -109,8 +124,8 @@ struct Repeater {
     try {
       make_results();
       scratch = allocate(bytes, stream);
-      given.addresses.push_back(nb::cast<uintptr_t>(scratch));
-      call.run(given.addresses, launch.device, nb::cast<uintptr_t>(stream));
+      given.addresses[given.count++] = nb::cast<uintptr_t>(scratch);
+      call.run({given.addresses, given.count}, launch.device, nb::cast<uintptr_t>(stream));
     } catch (...) {
       failure = std::current_exception();
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "marlin/hopper/context.cuh"
-#include "routing/warp_scan.cuh"
+#include "routing/scan.cuh"
 
 namespace twinmoe::marlin::hopper {
 

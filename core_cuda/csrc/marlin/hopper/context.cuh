@@ -97,8 +97,12 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr int kThreads = Base::kWarps * kLanes + kLoaderThreads;
   static constexpr int kDepth = Shape.depth(Codec::kBits);  // squares
   static constexpr int kCodeBytes = kDepth * sizeof(typename Base::Codes);
-  // Inputs lie as [octet][square][token: 8][chunk: 8], under wgmma's 128-byte swizzle.
-  static constexpr int kAtomBytes = kOctet * kSquare * 2, kOctetBytes = kDepth * kAtomBytes;
+  static constexpr bool kFp8Cores = kOnFp8Cores<Codec>;
+  // Inputs lie as [octet][atom][token: 8][chunk: 8], under wgmma's 128-byte swizzle. An atom is a
+  // square of 16-bit inputs, or two of FP8 ones. Those have their scales after them.
+  static constexpr int kAtoms = kFp8Cores ? kDepth / 2 : kDepth;
+  static constexpr int kAtomBytes = kOctet * 128, kOctetBytes = kAtoms * kAtomBytes;
+  static constexpr int kTokenScaleBytes = kFp8Cores ? Base::kTokens * sizeof(float) : 0;
   static constexpr int kAlignment = kNarrow ? 128 : kAtomBytes;  // of a stage
 
   const Arguments& arguments;
@@ -138,6 +142,11 @@ struct Context : WarpTile<T, Codec, Shape> {
   }
   __device__ char* weights(int stage, int panel_in_tile) const {
     return inputs(stage) + layout().panels + panel_in_tile * layout().panel_bytes;
+  }
+  // Those of a lane's two tokens in each of two octets lie together.
+  __device__ Vector<float, 4>& token_scales(int stage, unsigned token) const {
+    char* const scales = weights(stage, 0) - kTokenScaleBytes;
+    return reinterpret_cast<Vector<float, 4>*>(scales)[token / 16 * 4 + token / 2 % 4];
   }
 };
 

@@ -89,15 +89,26 @@ class InputCopier {
     for (int i = 0; i < kMaxPasses; ++i) {
       rows_[i] = token(i) < unsigned(block.count) ? grouping.input_row(block, token(i)) : -1;
     }
+    const int own = Ctx::loader_thread();
+    if (Ctx::kFp8Cores) scale_row_ = own < block.count ? grouping.input_row(block, own) : -1;
   }
 
   // Later rows keep stale values, which reach only sums that are never stored.
   template <int Passes>
   __device__ __forceinline__ void copy(unsigned step, int stage) const {
     const unsigned chunk = threadIdx.x % 8, columns = context_.matrix().columns;
-    const unsigned column = step * Ctx::kDepth * kSquare + chunk * 8;
-    const char* const source = static_cast<const char*>(context_.projection.input) + 2 * column;
+    const unsigned first = step * Ctx::kDepth * kSquare;
+    const unsigned column = first + chunk * (Ctx::kFp8Cores ? 16 : 8);
+    const char* const input = static_cast<const char*>(context_.projection.input);
+    const char* const source = input + 2 * (first + chunk * 8);
     const unsigned stride = ptx::fresh(2 * columns);
+    if (Ctx::kFp8Cores && scale_row_ >= 0) {
+      const unsigned own = Ctx::loader_thread();
+      const char* const row = input + uint64_t{unsigned(scale_row_)} * stride;
+      ptx::copy_float_async(
+          &context_.token_scales(stage, own)[own / kOctet % 2 * 2 + own % 2],
+          reinterpret_cast<const float*>(row + Fp8Operands::scale_offset(step, columns)));
+    }
     const auto place = [&](unsigned token) {
       return ptx::pinned_shared(context_.inputs(stage) + token / kOctet * Ctx::kOctetBytes +
                                 token % kOctet * 128 + (chunk ^ token % kOctet) * 16);
@@ -110,10 +121,9 @@ class InputCopier {
       const char* const row = source + uint64_t{unsigned(rows_[i])} * stride;
       const bool present = i < Passes - 1 || rows_[i] >= 0;
 #pragma unroll
-      for (int square = 0; square < Ctx::kDepth; ++square) {
-        ptx::copy_or_zero_async_if(true, target + square * Ctx::kAtomBytes,
-                                   row + 2 * square * kSquare,
-                                   present && column + square * kSquare < columns);
+      for (int atom = 0; atom < Ctx::kAtoms; ++atom) {
+        ptx::copy_or_zero_async_if(true, target + atom * Ctx::kAtomBytes, row + 2 * atom * kSquare,
+                                   present && column + atom * kSquare < columns);
       }
     }
   }
@@ -125,6 +135,7 @@ class InputCopier {
 
   const Ctx& context_;
   int rows_[kMaxPasses];
+  int scale_row_;  // of the token whose FP8 scales this thread copies
 };
 
 }  // namespace twinmoe::marlin::hopper

@@ -5,6 +5,7 @@
 #include "marlin/gemm.h"
 #include "marlin/hopper/loader.cuh"
 #include "marlin/hopper/narrow.cuh"
+#include "marlin/hopper/requantize.cuh"
 #include "marlin/hopper/wide.cuh"
 
 namespace twinmoe::marlin::hopper {
@@ -33,7 +34,9 @@ __device__ __forceinline__ typename Ctx::Units multiply_tile(const Ctx& context,
                                                              RingPosition& position, int steps,
                                                              int count, typename Ctx::Sums& sums) {
   using enum Scaling;
-  if constexpr (!Ctx::kScalesSums) {
+  if constexpr (Ctx::kFp8Cores) {
+    return multiply_tile<kLongGroups>(context, position, steps, count, sums);
+  } else if constexpr (!Ctx::kScalesSums) {
     return multiply_tile<kInWeights>(context, position, steps, count, sums);
   } else if constexpr (Ctx::Codec::kScales == Scales::kE8M0) {
     return multiply_tile<kShortGroups>(context, position, steps, count, sums);
@@ -68,13 +71,22 @@ __device__ __forceinline__ void consume(Ctx context) {
     auto units = multiply_tile(context, position, uniform(context.note(index).steps), count, sums);
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
     Note& note = context.note(index);
+    // With a `continue` in its place, ptxas no longer knows that a warp stays together.
+    bool complete;
     if constexpr (Ctx::kNarrow) {
-      if (!merge_teams(context, sums, units)) continue;
-    } else if (!merge_partial_sums(context, note.sharers, note.block.count, sums, units)) {
-      continue;
+      complete = merge_teams(context, sums, units);
+    } else {
+      complete = merge_partial_sums(context, note.sharers, note.block.count, sums, units);
     }
-    finish_tile(context, note.block, note.row_tile, {note.row_weights(), note.global_scales[0], 2},
-                sums, units);
+    if (complete) {
+      finish_tile(context, note.block, note.row_tile,
+                  {note.row_weights(), note.global_scales[0], 2}, sums, units);
+    }
+    if (context.projection.quantizing != Quantizing::kNone && context.team == 0) {
+      context.lane = ptx::read_lane();
+      requantize_tile(context, {note.block.expert, note.block.first, uniform(note.block.count)},
+                      note.row_tile);
+    }
   }
 }
 

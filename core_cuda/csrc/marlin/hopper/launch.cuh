@@ -36,7 +36,8 @@ SharedLayout lay_out_shared(const Arguments& arguments, int budget, int most_sta
   const UngroupedSlots& ungrouped = arguments.ungrouped;
   SharedLayout layout{};
   layout.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
-  layout.panels = arguments.projection.blocks.shape.capacity / kOctet * Ctx::kOctetBytes;
+  layout.panels = arguments.projection.blocks.shape.capacity / kOctet * Ctx::kOctetBytes +
+                  Ctx::kTokenScaleBytes;
   layout.stage_bytes = round_up(layout.panels + Ctx::kPanels * layout.panel_bytes, Ctx::kAlignment);
   layout.note_bytes = sizeof(Note) + Ctx::kTokens * sizeof(float);
   const int table_bytes =
@@ -109,7 +110,9 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   const int team_bytes = residency.shared_bytes / residency.teams / 128 * 128;
   arguments.layout = lay_out_shared<Ctx>(arguments, team_bytes, most_stages);
   plan_runs<Ctx>(arguments, row_tiles, int64_t{gemm.workspace.likely_blocks} * row_tiles, workers);
-  arguments.splits = choice.splits && arguments.run == 1;
+  // The warps of a shared tile finish it in different workers, and could not quantize it together.
+  arguments.splits =
+      choice.splits && arguments.run == 1 && gemm.projection.quantizing == Quantizing::kNone;
 
   const int one_block_each = problem.routing.experts * choice.blocks.capacity;
   arguments.band = std::clamp(problem.likely_slots() / one_block_each, 1, 8);

@@ -86,7 +86,7 @@ __device__ __forceinline__ bool merge_teams(const Ctx& context, typename Ctx::Su
     if (context.team > 0) part(0, octet) = bit_cast<Vector<float, 4>>(sums[octet][0]);
   }
   units = Ctx::ones();
-  ptx::meet(context.teams() * kThreads);
+  ptx::meet<1>(context.teams() * kThreads);
   for (int other = 1; context.team == 0 && other < context.teams(); ++other) {
 #pragma unroll
     for (int octet = 0; octet < Ctx::kOctets; ++octet) {
@@ -95,7 +95,7 @@ __device__ __forceinline__ bool merge_teams(const Ctx& context, typename Ctx::Su
       for (int i = 0; i < 4; ++i) sums[octet][0].values[i] += values[i];
     }
   }
-  ptx::meet(context.teams() * kThreads);
+  ptx::meet<1>(context.teams() * kThreads);
   return context.team == 0;
 }
 

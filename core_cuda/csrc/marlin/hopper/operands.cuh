@@ -71,6 +71,11 @@ class StageWeights {
     return terms;
   }
 
+  // The zero points of a strip's two rows, a byte each.
+  __device__ __forceinline__ uint32_t zeros(int strip, int fragment) const {
+    return bytes(strip, context_.arguments.zero_lines[fragment / 2]);
+  }
+
   // The float scale of one of the lane's rows, without a branch on its dtype.
   __device__ __forceinline__ float scale(int row, int fragment) const {
     const Arguments& arguments = context_.arguments;

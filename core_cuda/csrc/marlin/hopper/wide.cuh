@@ -2,7 +2,7 @@
 #pragma once
 
 #include "marlin/hopper/folding.cuh"
-#include "marlin/hopper/operands.cuh"
+#include "marlin/hopper/fp8_product.cuh"
 #include "marlin/hopper/rescaling.cuh"
 
 namespace twinmoe::marlin::hopper {
@@ -13,6 +13,7 @@ class TileProduct {
   using Weights = StageWeights<Ctx>;
   using T = typename Ctx::Operand;
 
+  static constexpr auto kOperands = kIsBfloat16<T> ? ptx::Operands::kBf16 : ptx::Operands::kF16;
   static constexpr int kDeep = Weights::kDeep, kPerPiece = Weights::kPerPiece;
   static constexpr int kFragments = Ctx::kStrips * kDeep;
   static constexpr bool kApart = How == Scaling::kShortGroups;
@@ -96,7 +97,7 @@ class TileProduct {
       return (kApart ? unscaled_[i / 4] : sums_[i / 4][index / kDeep]).values[i % 4];
     };
     const int offset = index % kDeep / 4 * Ctx::kAtomBytes + index % 4 * kFragment * 2;
-    ptx::wgmma<Octets * kOctet, kIsBfloat16<T>, Ctx::kOctetBytes>(
+    ptx::wgmma<Octets * kOctet, kOperands, Ctx::kOctetBytes>(
         sum, fragment.words, inputs + offset / 16, !kApart || index % kChunk || never);
   }
 
@@ -142,7 +143,11 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrowest(const Ctx& con
       return multiply_narrowest<How, Tokens - kWideTileStep>(context, position, steps, count, sums);
     }
   }
-  return TileProduct<Ctx, Tokens / kOctet, How>(context, sums).run(position, steps);
+  if constexpr (Ctx::kFp8Cores) {
+    return Fp8Product<Ctx, Tokens / kOctet>(context, sums).run(position, steps);
+  } else {
+    return TileProduct<Ctx, Tokens / kOctet, How>(context, sums).run(position, steps);
+  }
 }
 
 }  // namespace twinmoe::marlin::hopper

@@ -11,6 +11,7 @@ constexpr auto pinned_shared_memory = shared_memory;
 inline char* pinned_shared(char* pointer) { return pointer; }
 inline unsigned fresh(unsigned value) { return value; }
 inline void prefetch(const void*) {}
+inline void prefetch_bulk(const void*, unsigned) {}
 
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
 

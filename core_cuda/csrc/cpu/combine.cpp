@@ -1,5 +1,4 @@
-// Sorting slots by expert, and summing their rows again, on the CPU.
-#include <numeric>
+// Summing each token's rows, on the CPU.
 #include <vector>
 
 #include "api/problems.h"
@@ -31,26 +30,6 @@ void sum_slots(const TokenSum& sum) {
 }
 
 }  // namespace
-
-void run(const GroupProblem& problem) {
-  const Routing& routing = problem.routing;
-  const Grouping& grouping = problem.grouping;
-  std::fill_n(problem.counts, routing.experts, 0);
-  for (int slot = 0; slot < problem.slots; ++slot) {
-    const int expert = routing.expert(slot);
-    grouping.slot_rows[slot] = expert < 0 ? -1 : problem.counts[expert]++;
-  }
-  std::vector<int> firsts(routing.experts);
-  std::exclusive_scan(problem.counts, problem.counts + routing.experts, firsts.begin(), 0);
-  for (int slot = 0; slot < problem.slots; ++slot) {
-    const int expert = routing.expert(slot);
-    if (expert < 0) continue;
-    int& row = grouping.slot_rows[slot];
-    row = problem.capacity ? place_in_batch(expert, row, problem.capacity) : firsts[expert] + row;
-    grouping.row_tokens[row] = slot / routing.top_k;
-    grouping.row_weights[row] = routing.weights.real_or_zero(slot);
-  }
-}
 
 void run(const TokenSum& problem) {
   with_half_type(problem.dtype, [&]<class T>(T) { sum_slots<T>(problem); });

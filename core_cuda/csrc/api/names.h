@@ -1,0 +1,80 @@
+// A call's names, dtypes and options, parsed. A repeated call finds them without reading any text.
+#pragma once
+
+#include <charconv>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "api/twinmoe.h"
+#include "formats/scalars.h"
+
+namespace twinmoe {
+
+// A name with its hash, which for a literal the compiler works out.
+struct Name {
+  std::string_view text;
+  uint64_t hash = 0, shift = 1;
+
+  consteval Name(const char* literal) : Name(std::string_view(literal)) {}
+
+  explicit constexpr Name(std::string_view word) : text(word) {
+    constexpr uint64_t kBase = 0x100000001b3;
+    for (const char letter : word) hash = hash * kBase + letter, shift *= kBase;
+  }
+
+  constexpr uint64_t after(const Name& prefix) const { return prefix.hash * shift + hash; }
+};
+
+}  // namespace twinmoe
+
+// Refers to the call's text.
+struct TwinmoeNames {
+  struct Array {
+    twinmoe::Name name;
+    twinmoe::Dtype dtype;
+  };
+
+  struct Option {
+    twinmoe::Name name;
+    std::string_view text;
+    std::optional<double> number;
+  };
+
+  std::vector<Array> arrays;
+  std::vector<Option> options;
+
+  explicit TwinmoeNames(const TwinmoeCall& call) {
+    for (std::string_view rest = call.names; !rest.empty();) {
+      const twinmoe::Dtype dtype = parse_dtype(call.arrays[arrays.size()].dtype);
+      arrays.push_back({twinmoe::Name(take_until(' ', rest)), dtype});
+    }
+    for (std::string_view rest = call.options; !rest.empty();) {
+      const twinmoe::Name name(take_until('=', rest));
+      const std::string_view text = take_until(' ', rest);
+      double number = 0;
+      const bool numeric = std::from_chars(text.begin(), text.end(), number).ptr == text.end();
+      options.push_back({name, text, numeric ? std::optional(number) : std::nullopt});
+    }
+  }
+
+ private:
+  static std::string_view take_until(char end, std::string_view& text) {
+    const std::string_view word = text.substr(0, text.find(end));
+    text.remove_prefix(word.size() + (word.size() < text.size()));
+    return word;
+  }
+
+  static twinmoe::Dtype parse_dtype(std::string_view name) {
+    using enum twinmoe::Dtype;
+    if (name == "bfloat16") return kBfloat16;
+    if (name == "float16") return kFloat16;
+    if (name == "float32") return kFloat32;
+    if (name == "int32") return kInt32;
+    if (name == "int64") return kInt64;
+    if (name == "uint8" || name == "float8_e4m3fn" || name == "bool") return kUint8;
+    throw std::invalid_argument("unsupported dtype " + std::string(name));
+  }
+};

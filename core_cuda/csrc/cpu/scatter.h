@@ -1,0 +1,13 @@
+// Sorting slots on the CPU.
+#pragma once
+
+#include <span>
+
+#include "routing/scatter.h"
+
+namespace twinmoe::cpu {
+
+// Turns each slot's bin into its row.
+void place(std::span<int> slots, const Bins& bins);
+
+}  // namespace twinmoe::cpu

@@ -1,0 +1,142 @@
+// The routing of tokens between ranks, each of which holds as many consecutive experts. `Outgoing`
+// and `Incoming` are slots as routing/scatter.h takes them.
+#pragma once
+
+#include "routing/routing.h"
+
+namespace twinmoe {
+
+// A row of a message holds a token's inputs, and at its end the token's slots.
+struct Message {
+  struct alignas(8) Slot {
+    int expert_after;  // the id + 1, so that a row of zeros is padding
+    float weight;
+  };
+
+  char* data;
+  int row_bytes, slots;
+
+  TWINMOE_SHARED Slot* slots_of(int64_t row) const {
+    return reinterpret_cast<Slot*>(data + (row + 1) * row_bytes) - slots;
+  }
+};
+
+// A rank's own tokens. Each takes the message's row of its own number, or if `ragged` one for each
+// answer that it expects. A rank answers once for a token, to its first slot there, unless it
+// answers `per_slot`.
+struct Outgoing {
+  static constexpr int kBinsAtOnce = 1;
+
+  Routing routing;         // among all ranks' experts
+  const uint8_t* padding;  // null, or which tokens to leave out
+  int tokens, capacity;    // padding fills a message that is not ragged
+  int experts_each;
+  bool ragged, per_slot;
+  bool merge_repeats;  // so that an expert gets at most one row for a token
+  Message message;
+  int* answer_rows;  // of each slot, among those that come back
+
+  // The rank that answers the slot.
+  TWINMOE_SHARED int bin(int token, int slot) const {
+    if (is_padding(token)) return -1;
+    const int expert = routing.expert(token * routing.top_k + slot), rank = expert / experts_each;
+    if (expert < 0 || per_slot) return expert < 0 ? -1 : rank;
+    bool first = true;
+    for_each_slot(token, [&](int other, int theirs) {
+      first &= other >= slot || unsigned(theirs - rank * experts_each) >= unsigned(experts_each);
+    });
+    return first ? rank : -1;
+  }
+
+  TWINMOE_SHARED int row(int token, int slot) const {
+    return slot == 0 && !is_padding(token) ? token : -1;
+  }
+
+  TWINMOE_SHARED void record(int token, int slot, const int* rows) const {
+    const int top_k = routing.top_k;
+    const Message::Slot staged = stage(token, slot);
+    if (!ragged) {
+      message.slots_of(token)[slot] = staged;
+      if (token >= tokens) return;
+      const int rank = bin(token, slot), back = rank * capacity + token;
+      answer_rows[token * top_k + slot] = rank < 0 ? -1 : per_slot ? back * top_k + slot : back;
+      return;
+    }
+    answer_rows[token * top_k + slot] = rows[slot];
+    if (per_slot && rows[slot] >= 0) *message.slots_of(rows[slot]) = staged;
+    for (int other = 0; other < top_k && !per_slot; ++other) {
+      if (rows[other] >= 0) message.slots_of(rows[other])[slot] = staged;
+    }
+  }
+
+ private:
+  TWINMOE_SHARED bool is_padding(int token) const {
+    return token >= tokens || (padding && padding[token]);
+  }
+
+  // Calls `body` with each of a token's slots and its expert, with several loads in flight.
+  template <class Body>
+  TWINMOE_SHARED void for_each_slot(int token, Body body) const {
+    constexpr int kAtOnce = 8;
+    const int begin = token * routing.top_k;
+    for (int first = 0; first < routing.top_k; first += kAtOnce) {
+      int experts[kAtOnce];
+      routing.read_experts(experts, begin + first, 1, begin + routing.top_k);
+      TWINMOE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) body(first + i, experts[i]);
+    }
+  }
+
+  TWINMOE_SHARED Message::Slot stage(int token, int slot) const {
+    if (is_padding(token)) return {};
+    const int begin = token * routing.top_k, expert = routing.expert(begin + slot);
+    float weight = routing.weights.real(begin + slot);
+    bool kept = expert >= 0;
+    if (kept && merge_repeats) {
+      for_each_slot(token, [&](int other, int theirs) {
+        kept &= other >= slot || theirs != expert;
+        if (other > slot && theirs == expert) weight += routing.weights.real(begin + other);
+      });
+    }
+    return kept ? Message::Slot{expert + 1, weight} : Message::Slot{};
+  }
+};
+
+// The slots of a message that this rank's experts serve. Each takes a row in its expert's batch, or
+// one of its own number, or else a token's first takes the row of the token's number.
+struct Incoming {
+  enum class Rows { kBatched, kPerSlot, kPerToken };
+  static constexpr int kBinsAtOnce = 4;
+
+  Message message;
+  const int* traced_rank;  // null for `rank`
+  int rank, experts_each;
+  Rows layout;
+  int* places;     // each slot's row in the batches, or else its expert
+  float* weights;  // of the batches' rows, or else of the slots
+
+  // The slot's expert among this rank's.
+  TWINMOE_SHARED int bin(int token, int slot) const {
+    const unsigned first = (traced_rank ? *traced_rank : rank) * experts_each;
+    const unsigned id = unsigned(message.slots_of(token)[slot].expert_after) - 1 - first;
+    return id < unsigned(experts_each) ? int(id) : -1;
+  }
+
+  TWINMOE_SHARED int row(int token, int slot) const {
+    if (bin(token, slot) < 0) return -1;
+    if (layout == Rows::kPerSlot) return token * message.slots + slot;
+    bool first = true;
+    for (int earlier = 0; earlier < slot; ++earlier) first &= bin(token, earlier) < 0;
+    return first ? token : -1;
+  }
+
+  TWINMOE_SHARED void record(int token, int slot, const int* rows) const {
+    const int index = token * message.slots + slot, expert = bin(token, slot);
+    const float weight = expert < 0 ? 0 : message.slots_of(token)[slot].weight;
+    const bool batched = layout == Rows::kBatched;
+    places[index] = batched ? rows[slot] : expert;
+    if (!batched || expert >= 0) weights[batched ? rows[slot] : index] = weight;
+  }
+};
+
+}  // namespace twinmoe
