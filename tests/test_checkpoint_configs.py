@@ -314,7 +314,7 @@ def test_stacked_experts(tmp_path, model_type, dialect, names, intermediate):
 
 @pytest.mark.parametrize(("layer", "cause"), [(0, "is dense"), (2, "does not exist")])
 def test_layer_without_experts(tmp_path, layer, cause):
-    with pytest.raises(ValueError, match=f"layer {layer} {cause}; the MoE layers are 1$"):
+    with pytest.raises(ValueError, match=f"layer {layer} {cause}; the MoE layers are numbered 1$"):
         load_block(Checkpoint().save(tmp_path), layer)
 
 

@@ -335,6 +335,11 @@ def test_a_wrong_option_is_named(plain, twin, options, message):
         load(plain, **options)
 
 
+def test_device_points_to_device_map(plain):
+    with pytest.raises(TypeError, match="pass device_map"):
+        tm.from_pretrained(plain, device="cpu")
+
+
 def test_what_is_not_a_moe_checkpoint_is_named(plain, tmp_path):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         load(tmp_path / "absent")

@@ -45,7 +45,7 @@ def find_block(tensors: Tensors, layer: int | None) -> tuple[int, str]:
     if layer not in prefixes:
         raise ValueError(
             f"{tensors.origin}: layer {layer} {'is dense' if layer in layers else 'does not exist'}"
-            f"; the MoE layers are {_describe(sorted(prefixes))}"
+            f"; the MoE layers are numbered {_describe(sorted(prefixes))}"
         )
     prefix, *others = sorted(prefixes[layer])
     if others:

@@ -16,6 +16,9 @@ from twinmoe._expert_parallel import Options, Terms, compare
 
 _STATEMENT_BYTES = 512
 
+# torch 2.13 warns at the old name.
+all_gather: Any = getattr(dist, "all_gather_single", getattr(dist, "all_gather_into_tensor", None))
+
 # For each group and terms but for the tokens: the last count compared, and the room agreed on.
 _AGREED: WeakKeyDictionary[Any, dict[tuple[Any, ...], tuple[int, int]]] = WeakKeyDictionary()
 
@@ -25,7 +28,7 @@ def _gather(group: Any, gpu: torch.device, own: Terms | str) -> list[Terms | str
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else gpu
     statement = torch.tensor([*text.encode().ljust(_STATEMENT_BYTES)], dtype=torch.uint8)
     statements = torch.empty(group.size() * _STATEMENT_BYTES, dtype=torch.uint8, device=device)
-    dist.all_gather_into_tensor(statements, statement.to(device), group=group)
+    all_gather(statements, statement.to(device), group=group)
     stated = [
         json.loads(row.tobytes()) for row in statements.cpu().numpy().reshape(group.size(), -1)
     ]

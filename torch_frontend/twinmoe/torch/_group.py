@@ -68,7 +68,7 @@ class Group:
             _agreement.agree_before(rows, self.group, self.unchecked)
             self.unchecked = None
         gathered = rows.new_empty((self.size * rows.shape[0], rows.shape[1]))
-        dist.all_gather_into_tensor(gathered, rows, group=self.group)
+        _agreement.all_gather(gathered, rows, group=self.group)
         return gathered
 
     def all_to_all(self, rows: Tensor) -> Tensor:

@@ -120,6 +120,8 @@ def from_pretrained(
     for name in _REFUSED:
         if options.pop(name, None) not in (None, False):
             raise ValueError(f"{name} is not supported by twinmoe's from_pretrained")
+    if "device" in options:
+        raise TypeError("device is not an option of from_pretrained; pass device_map")
     if options.pop("use_safetensors", None) is False:
         raise ValueError("use_safetensors cannot be False: pickled weights are never read")
     hub = {name: options[name] for name in _HUB_OPTIONS if name in options}
