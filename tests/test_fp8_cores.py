@@ -4,20 +4,24 @@ Their sums have 14 bits, which in the first GEMM would tip many codes of the sec
 So most tokens here have one value in each group: the first GEMM is exact, and the second is dense.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import oracle
 import quantizing_oracle
-from harness import assert_close, assert_same_bits, each_dtype, only
+from harness import assert_same_bits, each_dtype, only
 from layers import LOADS, Scheme, random_layer
 from test_batched import as_batches
 from test_expert_parallel import each_mode
 from test_expert_parallel import run as run_on_ranks
+from test_quantized_activations import check_certain
 
 INT4 = Scheme("int4", 128)
 SCHEMES = [INT4, Scheme("int4_asym", 128, "float16"), Scheme("fp8", None, "float32")]
 
+check = partial(check_certain, activations="fp8")
 on_hopper = only("guarded", "emulated-hopper")
 
 
@@ -37,12 +41,6 @@ def run(backend, layer, x, ids, weights, **options):
     x, ids, weights = np.pad(x, more), np.pad(ids, more, constant_values=-1), np.pad(weights, more)
     y = backend.moe(x, layer.experts, ids, weights, activations="fp8", **options)
     return y[: len(y) - more[0][1]]
-
-
-def check(y, layer, inputs):
-    want, certain = quantizing_oracle.moe(layer, *inputs, "fp8")
-    assert certain.mean() > 0.6
-    assert_close(y[certain], want[certain])
 
 
 def check_thinned(backend, layer, x, ids, weights):

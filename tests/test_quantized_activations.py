@@ -21,10 +21,14 @@ def calibrate(layer, first=300.0):
     return replace(layer.experts, _input_scales=scales)
 
 
-def check(y, layer, inputs, activations, input_scales=None):
+def check_certain(y, layer, inputs, activations, input_scales=None):
     want, certain = quantizing_oracle.moe(layer, *inputs, activations, input_scales)
     assert certain.mean() > 0.6
     assert_close(y[certain], want[certain])
+
+
+def check(y, layer, inputs, activations, input_scales=None):
+    check_certain(y, layer, inputs, activations, input_scales)
     assert oracle.relative_error(y, layer.expected(*inputs)) > 0.02, "nothing was quantized"
 
 

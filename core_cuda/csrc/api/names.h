@@ -47,6 +47,9 @@ struct TwinmoeNames {
   std::vector<Option> options;
 
   explicit TwinmoeNames(const TwinmoeCall& call) {
+    constexpr int kRoom = 24;  // XLA's calls are parsed each time, and should not reallocate
+    arrays.reserve(kRoom);
+    options.reserve(kRoom);
     for (std::string_view rest = call.names; !rest.empty();) {
       const twinmoe::Dtype dtype = parse_dtype(call.arrays[arrays.size()].dtype);
       arrays.push_back({twinmoe::Name(take_until(' ', rest)), dtype});
