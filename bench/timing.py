@@ -11,7 +11,7 @@ Batch = TypeVar("Batch")
 Run = Callable[[Batch], torch.Tensor]
 
 WARM_SAMPLES, SAMPLES = 3, 9
-# A capture frees cached memory. For a while after that, streaming kernels are up to 15% slower.
+# Right after a capture, streaming kernels have run up to 15% slower.
 SETTLE_SECONDS = 0.03
 
 

@@ -67,7 +67,7 @@ struct Repeater {
   };
 
  private:
-  // nanobind's own calls take half as long again.
+  // Without nanobind's conversion of each argument.
   static nb::object apply(nb::handle function, PyObject* const* arguments, size_t count) {
     PyObject* const result = PyObject_Vectorcall(function.ptr(), arguments, count, nullptr);
     if (!result) throw nb::python_error();
