@@ -53,6 +53,11 @@ class Case:
         moved = touched_experts * expert_bytes + 2 * 2 * tokens * self.hidden
         return least_us(moved, weights * tokens * self.top_k)
 
+    def expected_floor_us(self, tokens: int) -> float:
+        """With uniform routing."""
+        untouched = (1 - self.top_k / self.experts) ** tokens
+        return self.floor_us(tokens, self.experts * (1 - untouched))
+
 
 @dataclass(frozen=True)
 class LinearCase:

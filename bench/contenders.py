@@ -46,6 +46,9 @@ CONTENDERS = {
     "twinmoe-act-order": Contender(
         "twinmoe_torch:act_order", ("twinmoe",), formats=("int4", "int4_asym")
     ),
+    "twinmoe-gate-apart": Contender(
+        "twinmoe_torch:act_order_apart", ("twinmoe",), formats=("int4", "int4_asym")
+    ),
     "twinmoe-jax": Contender("twinmoe_jax:build", ("twinmoe", "jax")),
     # vLLM ships Marlin as PTX, which the driver compiles for Hopper.
     "marlin": Contender(

@@ -86,9 +86,11 @@ def _fill_kernel(row: Row, name: str, case: KernelCase, settings: Settings) -> N
         calls: Calls = build(name, case, size, settings)
         calls.each[0]()
         row.microseconds.append(timing.graph_us(operator.call, calls.each, evictor))
+        calls.check()
         if calls.wire_bytes is not None:
             row.wire_bytes.append(calls.wire_bytes)
         del calls  # two sizes' inputs may not fit together
+        torch.cuda.empty_cache()
 
 
 def measure(name: str, case: AnyCase | KernelCase, settings: Settings) -> Row:

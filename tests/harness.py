@@ -191,6 +191,8 @@ def _run_on_cuda(native, spans, head, size, poison):
     arena[: len(head)] = torch.from_numpy(head)
     stream = torch.cuda.current_stream().cuda_stream
     native.run([arena.data_ptr() + span.start for span in spans], arena.device.index, stream)
+    # Work queued behind a kernel that waits for other ranks can hold up theirs, in the same queue.
+    torch.cuda.current_stream().synchronize()
     after = torch.cat([arena[: len(head)], arena[spans[-1].stop :]]).cpu().numpy()
     return after[: len(head)], after[len(head) :]
 

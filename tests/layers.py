@@ -147,8 +147,8 @@ class Layer:
         return oracle.moe(x, *self.values, ids, weights, self.biases, **self.options)
 
     def assert_close(self, got, want, note=""):
-        # A gate apart from up narrows both, and the activation doubles the gate's variance.
-        assert_close(got, want, note, narrowings=6 if self.gate_apart else 3)
+        # A gate apart from up is narrowed too, and the activation doubles its variance.
+        assert_close(got, want, note, narrowings=5 if self.gate_apart else 3)
 
     def check(self, backend, x, ids, weights, **options):
         y = backend.moe(x, self.experts, ids, weights, **options)

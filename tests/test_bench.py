@@ -161,6 +161,7 @@ def shrunk(case):
     [
         *(("twinmoe", label) for label in CASES | LINEAR_CASES),
         *(("twinmoe-act-order", label) for label in CASES if CASES[label].format.startswith("int")),
+        ("twinmoe-gate-apart", "qwen3-30b-int4"),
     ],
 )
 def test_twinmoe_runs_every_case(monkeypatch, device, name, label):

@@ -15,7 +15,7 @@ from bench import cases, contenders, jobs, links, report, runner, timing, worklo
 from bench.cases import CASES, Case, Settings
 from bench.kernels import batched, exchange, masked
 from bench.kernels import runner as kernel_runner
-from bench.kernels.cases import PARTS, BatchedCase, ExchangeCase, MaskedCase
+from bench.kernels.cases import PARTS, BatchedCase, ExchangeCase, FusedCase, MaskedCase
 from bench.layers import vllm_ops
 from bench.results import Results, Row
 from bench.traffic import MODES, Exchange
@@ -63,11 +63,15 @@ def shrunk(case):
         return replace(case, sizes=(9, 40), layer=layer, tokens=9)
     if isinstance(case, ExchangeCase):
         return replace(case, sizes=(2, 33), exchange=replace(case.exchange, layer=SMALL))
+    if isinstance(case, FusedCase):
+        return replace(case, sizes=(1, 40), layer=SMALL)
     return replace(case, sizes=(1, 5), width=256)
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_command_times_every_case(monkeypatch, settings, part, tmp_path, capsys):
+    if part == "fused" and settings.device == "cpu":
+        pytest.skip("its ranks are CUDA streams")
     distinct = {replace(case, label=""): case for case in map(shrunk, PARTS[part])}
     monkeypatch.setitem(PARTS, part, list(distinct.values()))
     run = kernel_runner.run

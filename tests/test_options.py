@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oracle
-from harness import FLOAT_DTYPES, assert_same_bits, only, tree_map
+from harness import FLOAT_DTYPES, assert_same_bits, every_kernel, only, tree_map
 from layers import INT4, INT4_ASYM, KERNELS, LOADS, Scheme, random_layer
 from twinmoe._formats import HIDDEN_ACTS
 
@@ -129,20 +129,28 @@ def test_act_order_of_wide_rows(backend, act_order):
         layer.check(backend, *layer.inputs(20, 2))
 
 
-@only("guarded", "jax")
+@every_kernel
+@pytest.mark.parametrize("load", LOADS)
+def test_every_tile_applies_a_gate_apart(backend, load):
+    layer = random_layer(10, 80, 80, Scheme("int4_asym", 128), bias="float32", act_order="apart")
+    layer.check(backend, *layer.loaded_inputs(LOADS[load]))
+
+
+@only("guarded", "emulated-hopper")
 @pytest.mark.parametrize("scheme", [INT4_ASYM, Scheme("int8", 32)], ids=str)
-def test_a_gate_apart_in_two_passes(backend, scheme):
-    """Past 8 MiB of gate outputs. The count is odd, so the passes differ."""
-    layer = random_layer(4, 80, 1040, scheme, bias="float32", act_order="apart")
-    x, ids, weights = layer.inputs(64, 3)
-    rows = np.random.default_rng(0).integers(len(x), size=1401)
-    batch = x[rows], layer.experts, ids[rows], weights[rows]
-    layer.assert_close(backend.moe(*batch), layer.expected(x, ids, weights)[rows])
-    want = backend.moe(x, layer.experts, ids, weights, batch_invariant=True)
-    assert_same_bits(backend.moe(*batch, batch_invariant=True), want[rows])
+@pytest.mark.parametrize("hidden", [80, 4112, 8208])
+def test_act_order_of_one_token(backend, scheme, hidden):
+    """Hopper's GEMM gathers it, in teams at the second width. The last is too wide for that."""
+    layer = random_layer(3, hidden, 32, scheme, act_order="apart")
+    x, ids, weights = layer.inputs(2, 3)
+    ids[0, 1], ids[0, 2] = ids[0, 0], -1
+    alone = x[:1], ids[:1], weights[:1]
+    layer.check(backend, *alone)
+    pair = backend.moe(x, layer.experts, ids, weights, batch_invariant=True)
+    assert_same_bits(layer.check(backend, *alone, batch_invariant=True), pair[:1])
 
 
-@only("guarded", "emulated")
+@every_kernel
 def test_an_order_out_of_range_stays_in_bounds(backend):
     """A tree map can put anything there. The guards are NaN."""
 
@@ -154,5 +162,7 @@ def test_an_order_out_of_range_stays_in_bounds(backend):
     layer = random_layer(3, 80, 48, act_order="apart")
     x, ids, weights = layer.inputs(5, 2)
     experts = tree_map(spoil, layer.experts)
-    assert np.isfinite(backend.moe(x, experts, ids, weights).astype(np.float32)).all()
+    for rows in slice(1), slice(5):
+        y = backend.moe(x[rows], experts, ids[rows], weights[rows])
+        assert np.isfinite(y.astype(np.float32)).all()
     backend.dequantize(experts)

@@ -14,8 +14,9 @@ import test_masked
 import test_nvfp4
 import test_quantized_activations
 import test_stages
-from harness import FLOAT_DTYPES, HOST, assert_same_bits, each_dtype
-from layers import INT4_ASYM, KERNELS, LOADS, Scheme, random_dense, random_layer
+from fused_ranks import FusedRanks
+from harness import FLOAT_DTYPES, HOST, assert_close, assert_same_bits, each_dtype
+from layers import INT4, INT4_ASYM, KERNELS, LOADS, NVFP4, Scheme, random_dense, random_layer
 from test_layer import check_block
 from test_router import check as check_router
 from test_router import random_inputs
@@ -46,7 +47,7 @@ def test_every_tile(backend, scheme, dtype):
 def test_options(backend, options):
     layer = random_layer(3, 144, 80, INT4_ASYM, bias="bfloat16", **options)
     assert_same_bits(backend.dequantize(layer.pack(backend)), layer.values)
-    for tokens, dtype in (3, "bfloat16"), (50, "float16"), (300, "bfloat16"):
+    for tokens, dtype in (1, "float16"), (3, "bfloat16"), (50, "float16"), (300, "bfloat16"):
         for batch_invariant in False, True:
             layer.check(backend, *layer.inputs(tokens, 2, dtype), batch_invariant=batch_invariant)
 
@@ -151,3 +152,17 @@ def test_exchanges(backend, mode):
         )
     test_expert_parallel.test_padding_reaches_nothing(backend, mode)
     test_expert_parallel.test_many_slots_and_wide_tokens_arrive(backend, mode, 4112, 1, "fp8")
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", [INT4, Scheme("int4", 128), NVFP4], ids=str)
+def test_fused(backend, scheme, dtype):
+    """One rank, since a sanitizer may run kernels one at a time."""
+    layer = random_layer(10, 272, 144, scheme)
+    for load in "narrow", "wide", "widest":
+        inputs = layer.loaded_inputs(LOADS[load], dtype)
+        ranks = FusedRanks(f"torch-{backend.device}", 1, layer.experts, 1, len(inputs[0]))
+        assert_close(ranks.run(inputs, [len(inputs[0])]), layer.expected(*inputs))
+        options = {"activations": "fp8" if dtype == "float16" else "nvfp4", "batch_invariant": True}
+        want = backend.moe(inputs[0], layer.experts, *inputs[1:], **options)
+        assert_same_bits(ranks.run(inputs, [len(inputs[0])], **options), want)

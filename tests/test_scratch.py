@@ -170,7 +170,7 @@ def test_batched_scratch_bound(scheme, orders):
         x, counts = Spec((experts, max_tokens, hidden), "float16"), Spec((experts,), "int32")
         operands = [x, counts, Spec(x.shape[:2], "float32"), *arrays]
         scratch = _ops.moe_batched.plan(operands, (*options, expected_count)).scratch.shape[0]
-        width = intermediate * max(orders, 1) + hidden * min(orders, 1)
+        width = intermediate + hidden * min(orders, 1)
         assert scratch <= experts * max_tokens * width * 2 + 72 * 2**20, case
 
 
@@ -185,16 +185,9 @@ def test_scratch_bound(scheme, orders):
         (16, 2048, 2**16),
     ):
         tokens, top_k, _, hidden, intermediate = case
-        if orders == 2 and top_k * intermediate > 2**22:
-            continue  # see the next test
         bound = tokens * top_k * (hidden + intermediate) * 2 + 64 * 2**20
         for batch_invariant in (False, True):
             assert 0 <= plan_scratch(*case, scheme, orders, batch_invariant) <= bound, case
-
-
-@pytest.mark.xfail(strict=True, reason="passes cannot split a token, whose gate alone is 128 MiB")
-def test_scratch_bound_of_a_huge_token_with_its_gate_apart():
-    assert plan_scratch(1, 1024, 1, 16, 2**16, INT4, 2, False) <= 1024 * (16 + 2**16) * 2 + 2**26
 
 
 @pytest.mark.parametrize("scheme", KERNELS, ids=str)

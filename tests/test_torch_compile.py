@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 import twinmoe.torch as tm
+from bench.kernels.lone_rank import LoneRank
+from bench.kernels.stream_ranks import local_buffer
 from harness import Torch
 from layers import random_layer
 from torch_cases import (
@@ -20,7 +22,9 @@ from torch_cases import (
     make_inputs,
     make_weights,
 )
+from twinmoe import _expert_parallel
 from twinmoe._declare import OPS
+from twinmoe._expert_parallel.buffer import state_shape
 
 TOKENS = 2, 17, 257
 
@@ -57,6 +61,9 @@ def call_the_other_ops(device):
     message, *_ = call(OPS["pack_tokens"], (x, ids, weights, None, None), options)
     options = 0, 1, 2, False, 1, None, x.shape[1], "bfloat16"
     call(OPS["unpack_tokens"], (message, None, None), options)
+    buffer = local_buffer(state_shape(1, experts, 2, len(x)), x.get_device(), timeout=10)
+    options = _expert_parallel.Options("fused", None, False, None, buffer)
+    _expert_parallel.moe(call, LoneRank(0, 1, ()), x, experts, ids, weights, None, options)
 
 
 @pytest.mark.parametrize("name", OPS)

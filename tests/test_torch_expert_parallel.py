@@ -1,6 +1,7 @@
 """Expert parallelism between real processes: over gloo, and over NCCL on one GPU."""
 
 import datetime
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ COUNTS = {2: [(3, 6), (0, 5), (0, 0)], 4: [(2, 0, 7, 1), (0, 0, 0, 0)]}
 
 
 def start(rank, world, device, store):
+    os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     backend, timeout = {"cpu": "gloo", "cuda": "nccl"}[device], datetime.timedelta(seconds=200)
     dist.init_process_group(backend, f"file://{store}", timeout, world, rank)
 
@@ -269,10 +271,11 @@ def test_a_repeated_call_takes_two_collectives_and_reads_nothing_back(ranks):
 
 def _replayed(rank, world, mode):
     arguments, whole = prepare(rank, (3, 5))
-    tm.expert_parallel_moe(*arguments, None, mode, batch_invariant=True)
+    buffer = tm.fused_buffer(None, arguments[1], 3, 8, timeout=60) if mode == "fused" else None
+    tm.expert_parallel_moe(*arguments, None, mode, batch_invariant=True, buffer=buffer)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        y = tm.expert_parallel_moe(*arguments, None, mode, batch_invariant=True)
+        y = tm.expert_parallel_moe(*arguments, None, mode, batch_invariant=True, buffer=buffer)
     for seed in 1, 2:
         fresh, _ = prepare(rank, (3, 5), seed)
         for index in 0, 2, 3:
@@ -283,7 +286,7 @@ def _replayed(rank, world, mode):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [("cuda", 2)], indirect=True)
-@pytest.mark.parametrize("mode", ["low_latency", "all_gather"])
+@pytest.mark.parametrize("mode", ["low_latency", "all_gather", "fused"])
 def test_replays_in_a_cuda_graph(ranks, mode):
     ranks.run(_replayed, mode)
 

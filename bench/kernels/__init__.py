@@ -13,7 +13,9 @@ class Calls(NamedTuple):
     Attributes:
         each: calls of one shape on different inputs, to be timed in a row.
         wire_bytes: that a call hands to other ranks.
+        check: raises if a call has failed on the device.
     """
 
     each: list[Callable[[], object]]
     wire_bytes: int | None = None
+    check: Callable[[], None] = lambda: None

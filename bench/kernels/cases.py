@@ -81,8 +81,7 @@ class BatchedCase(KernelCase):
         return "moe", "twinmoe", "twinmoe-expected-count"
 
     def floor_us(self, size: int) -> float:
-        untouched = (1 - self.layer.top_k / self.layer.experts) ** self.tokens
-        return self.layer.floor_us(self.tokens, self.layer.experts * (1 - untouched))
+        return self.layer.expected_floor_us(self.tokens)
 
     def targets_us(self, times: Mapping[str, Sequence[float]]) -> list[float]:
         return [1.1 * time for time in times["moe"]]
@@ -105,6 +104,27 @@ class ExchangeCase(KernelCase):
 
     def targets_us(self, times: Mapping[str, Sequence[float]]) -> list[float]:
         return [12 if size <= 32 else 1.3 * self.floor_us(size) for size in self.sizes]
+
+
+@dataclass(frozen=True)
+class FusedCase(KernelCase):
+    """All the ranks of the fused mode together, on one GPU."""
+
+    module, axis = "fused", "tokens a rank"
+
+    layer: Case
+    activations: str | None
+    ranks: int = 8
+
+    @property
+    def contenders(self) -> tuple[str, ...]:
+        return "moe", "twinmoe"
+
+    def floor_us(self, size: int) -> float:
+        return self.layer.expected_floor_us(self.ranks * size)
+
+    def targets_us(self, times: Mapping[str, Sequence[float]]) -> list[float]:
+        return [1.25 * time for time in times["moe"]]
 
 
 _QWEN, _KIMI = CASES["qwen3-30b-int4"], CASES["kimi-k2-int4"]
@@ -133,5 +153,9 @@ PARTS: dict[str, list[KernelCase]] = {
         )
         for activations in (None, "fp8")
         for mode in MODES
+    ],
+    "fused": [
+        FusedCase(f"fused {name} 8 ranks", (1, 32, 512, 2048), CASES[name], activations)
+        for name, activations in (("glm-5-nvfp4", "nvfp4"), ("kimi-k2-int4", None))
     ],
 }

@@ -16,7 +16,7 @@ class LoneRank:
         wire_bytes: how much of the tokens and the answers was for other ranks.
     """
 
-    exact = True
+    exact, identity = True, None
     describe = staticmethod(describe_all)
 
     def __init__(self, rank: int, size: int, arrivals: Iterable[Tensor]) -> None:
@@ -28,6 +28,9 @@ class LoneRank:
         self.sent.append(rows)
         self.wire_bytes += leaving * rows.shape[-1] * rows.itemsize
         return next(self._arrivals)
+
+    def records(self) -> bool:
+        return False
 
     def agree(self, state: Callable[[], Terms], options: object) -> tuple[Terms, int | None]:
         terms = state()

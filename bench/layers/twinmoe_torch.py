@@ -3,6 +3,7 @@
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -13,6 +14,7 @@ from bench.cases import Case, LinearCase, Settings
 from bench.layers import Layer, LinearLayer, MoeLayer
 from bench.workload import DISTINCT, Batch, Dense, dtype_of, make_weights, tile
 from twinmoe import _packing, _quantizing
+from twinmoe._checkpoints.experts import spread_over_banks
 from twinmoe.torch._binding import call
 
 
@@ -32,13 +34,20 @@ def make_experts(case: Case, settings: Settings) -> tm.Experts[Tensor]:
     return _tiled(distinct, case)
 
 
-def make_act_order_experts(case: Case, settings: Settings) -> tm.Experts[Tensor]:
-    """The same codes and scales, but each expert's groups are random sets of columns."""
-    generator = torch.Generator(settings.device).manual_seed(0)
+def make_act_order_experts(
+    case: Case, settings: Settings, apart: bool = False
+) -> tm.Experts[Tensor]:
+    """The same codes and scales, but each expert's groups are random sets of columns.
+
+    Gate and up share theirs, as in real checkpoints, unless `apart`.
+    """
+    random = np.random.default_rng(0)
 
     def random_order(columns: int) -> Tensor:
-        keys = torch.rand(DISTINCT, 1, columns, generator=generator, device=settings.device)
-        return keys.argsort().int()
+        orders = [
+            spread_over_banks(random.permutation(columns), case.group_size) for _ in range(DISTINCT)
+        ]
+        return torch.tensor(np.array(orders)[:, None], dtype=torch.int32, device=settings.device)
 
     gate, up, down = (
         _quantizing.quantize(call, weight, None, case.format, case.group_size)
@@ -46,7 +55,7 @@ def make_act_order_experts(case: Case, settings: Settings) -> tm.Experts[Tensor]
     )
     distinct = _packing.pack_experts(
         call,
-        gate._replace(order=random_order(case.hidden)),  # stands for up's too
+        gate._replace(order=torch.cat([random_order(case.hidden) for _ in range(1 + apart)], 1)),
         up,
         down._replace(order=random_order(case.intermediate)),
         format=case.format,
@@ -79,6 +88,10 @@ def build(case: Case, settings: Settings) -> MoeLayer:
 
 def act_order(case: Case, settings: Settings) -> MoeLayer:
     return _layer(make_act_order_experts(case, settings), settings)
+
+
+def act_order_apart(case: Case, settings: Settings) -> MoeLayer:
+    return _layer(make_act_order_experts(case, settings, apart=True), settings)
 
 
 def linear(case: LinearCase, settings: Settings) -> LinearLayer:

@@ -25,6 +25,8 @@ class Op:
         results: the results' names.
         mapped: the operands that share axis 0 with the results, whose rows are independent.
         converts: whether the mapped operands are weights, and not tokens.
+        meets_ranks: whether it waits for other ranks. It must then run even if nothing reads its
+            results, and in the order of the program.
         labels: what users call an operand, where that differs from its name.
     """
 
@@ -35,6 +37,7 @@ class Op:
     results: tuple[str, ...]
     mapped: tuple[str, ...]
     converts: bool
+    meets_ranks: bool
     labels: dict[str, str]
 
     def label(self, operand: str) -> str:
@@ -107,12 +110,14 @@ def declare(
     mapped: tuple[str, ...],
     labels: dict[str, str] | None = None,
     converts: bool = False,
+    meets_ranks: bool = False,
 ) -> Callable[[Rule], Op]:
     def register(rule: Rule) -> Op:
         flat, types = _flatten(rule)
         operands = {name: t is not Spec for name, t in types.items() if t in (Spec, Spec | None)}
         options = {name: t for name, t in types.items() if name not in operands}
-        op = Op(rule.__name__, flat, operands, options, results, mapped, converts, labels or {})
+        traits = results, mapped, converts, meets_ranks, labels or {}
+        op = Op(rule.__name__, flat, operands, options, *traits)
         OPS[op.name] = op
         return op
 

@@ -1,9 +1,11 @@
 # Builds libtwinmoe's sources for the CPU alone, with include/ standing in for CUDA and csrc/ptx/.
 CSRC := ../../core_cuda/csrc
 BUILD := ../../build/emulator
-SOURCES := $(shell cd $(CSRC) && find . -name '*.cu' -o -path './cpu/*.cpp' -o -name '*_ops.cpp') api/twinmoe.cpp
+SOURCES := $(shell cd $(CSRC) && find . -name '*.cu' -o -path './cpu/*.cpp' -o -name '*_ops.cpp') \
+	api/twinmoe.cpp api/buffers.cpp
 OBJECTS := $(SOURCES:%=$(BUILD)/%.o) $(BUILD)/fibers.o
-FLAGS := -std=c++20 -O1 -fPIC -fno-strict-aliasing -MMD -MP -Iinclude -I$(CSRC) \
+# Without unique symbols, each loaded copy of the library is a GPU of its own.
+FLAGS := -std=c++20 -O1 -fPIC -fno-strict-aliasing -fno-gnu-unique -MMD -MP -Iinclude -I$(CSRC) \
 	-DTWINMOE_CUDA_ARCHITECTURES='"80 90a"'
 
 $(BUILD)/libemulated.so: $(OBJECTS)

@@ -8,6 +8,7 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -37,6 +38,7 @@ ucontext_t scheduler;
 std::vector<Fiber> fibers(1024);
 std::vector<Warp> warps;
 std::array<Barrier, 16> named_barriers;
+Barrier pauses;
 int thread_count;
 std::vector<char> shared;
 const std::function<void()>* current_kernel;
@@ -99,6 +101,11 @@ void run_block(size_t shared_bytes) {
   std::for_each_n(fibers.begin(), thread_count, start_fiber);
   for (bool running = true; std::exchange(running, false);) {
     for (const int warp : shuffled(warps.size())) running |= run_warp(warp);
+    if (std::exchange(pauses.arrived, 0)) {
+      ++pauses.generation;
+      running = true;
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
   }
   for (int thread = 0; thread < thread_count; ++thread) require(fibers[thread].done, "deadlock");
   require(std::count(shared.begin() + shared_bytes, shared.end(), kPoison) == kGuardBytes,
@@ -133,6 +140,11 @@ void sync_block() { sync_threads(0, thread_count); }
 
 void wait_for_next_generation(const Barrier& barrier) {
   yield_until_past(barrier, barrier.generation);
+}
+
+void pause() {
+  pauses.arrived = 1;
+  wait_for_next_generation(pauses);
 }
 
 char* shared_memory() { return shared.data(); }

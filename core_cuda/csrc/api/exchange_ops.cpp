@@ -4,34 +4,17 @@
 namespace twinmoe::ops {
 namespace {
 
-Routing read_routing(const Call& call, int experts) {
-  const Array ids = call.array("ids");
-  count_rows("ids, flattened,", ids.count(2), kMaxSortedRows);
-  return {ids, call.optional_array("weights"), experts, ids.width()};
-}
-
 Bins read_bins(const Call& call, int capacity) {
   const Array counts = call.array("counts");
   return {int(counts.shape[0]), capacity, counts.as<int>()};
 }
 
-// Calls `body` with the rows of `x`, with the same inputs as they start each row of the message,
-// and with their group shift. Quantized ones are codes and then scales.
-template <class Body>
-void with_inputs(const Call& call, Body body) {
-  const Array x = call.array("x");
-  const Strided rows = rows_of(call.array("message"));
-  const int hidden = x.width(), chunks = hidden / kChunk;
-  const auto after = [&](int bytes) { return Strided{&rows.at<char>(0, bytes), rows.stride}; };
-  const GlobalScale scale = GlobalScale::of_up(call.optional_array("input_scales").as<float>());
-  switch (read_quantizing(call)) {
-    case Quantizing::kNone:
-      return body(CopiedRows{rows_of(x), chunks}, CopiedRows{rows, chunks}, 0);
-    case Quantizing::kFp8:
-      return body(half_rows(x), Fp8Rows{{}, rows, after(hidden), kFp8GroupShift}, kFp8GroupShift);
-    case Quantizing::kNvfp4:
-      return body(half_rows(x), Nvfp4Rows{{}, rows, after(hidden / 2), 0, scale}, 0);
-  }
+WiredTokens read_wired(const Call& call) {
+  return {rows_of(call.array("message")), call.array("x").width()};
+}
+
+GlobalScale read_token_scale(const Call& call) {
+  return GlobalScale::of_up(call.optional_array("input_scales").as<float>());
 }
 
 void scatter(const Call& call, Runner& run, ScatterProblem problem) {
@@ -75,23 +58,22 @@ void pack_tokens(const Call& call, Runner& run) {
   const int experts_each = call.number("experts_each");
   const bool ragged = call.number("ragged"), per_slot = call.number("per_slot");
   const Routing routing = read_routing(call, call.number("world") * experts_each);
-  const Outgoing slots{
-      .routing = routing,
-      .padding = call.optional_array("padding").as<uint8_t>(),
-      .tokens = int(x.shape[0]),
-      .capacity = int(ragged ? x.shape[0] : message.shape[0]),
-      .experts_each = experts_each,
-      .ragged = ragged,
-      .per_slot = per_slot,
-      .merge_repeats = call.number("merge_repeats") != 0,
-      .message = {message.as<char>(), message.width(), ragged && per_slot ? 1 : routing.top_k},
-      .answer_rows = call.array("answer_rows").as<int>()};
+  Outgoing slots{};
+  static_cast<OwnTokens&>(slots) = read_own_tokens(call, routing);
+  slots.capacity = ragged ? x.shape[0] : message.shape[0];
+  slots.experts_each = experts_each;
+  slots.ragged = ragged, slots.per_slot = per_slot;
+  slots.merge_repeats = call.number("merge_repeats") != 0;
+  slots.message = {message.as<char>(), message.width(), ragged && per_slot ? 1 : routing.top_k};
+  slots.answer_rows = call.array("answer_rows").as<int>();
   count_rows("the message's slots", int64_t{slots.capacity} * routing.top_k);
-  with_inputs(call, [&](auto tokens, auto inputs, int group_shift) {
-    const ScatterShape shape{slots.capacity, routing.top_k, read_bins(call, 0), x.width() / kChunk,
-                             group_shift};
-    scatter(call, run, {shape, ScatterJob{slots, tokens, inputs}});
-  });
+  read_wired(call).pack(half_rows(x), read_quantizing(call), read_token_scale(call),
+                        [&](auto tokens, auto inputs, int group_shift) {
+                          const ScatterShape shape{slots.capacity, routing.top_k,
+                                                   read_bins(call, 0), x.width() / kChunk,
+                                                   group_shift};
+                          scatter(call, run, {shape, ScatterJob{slots, tokens, inputs}});
+                        });
 }
 
 void unpack_tokens(const Call& call, Runner& run) {
@@ -112,9 +94,10 @@ void unpack_tokens(const Call& call, Runner& run) {
   const int tokens = message.shape[0];
   const ScatterShape shape{tokens, slots.message.slots, read_bins(call, batched ? x.shape[1] : 0),
                            x.width() / kChunk};
-  with_inputs(call, [&](auto own, auto inputs, int) {
-    scatter(call, run, {shape, ScatterJob{slots, inputs, own}});
-  });
+  read_wired(call).unpack(half_rows(x), read_quantizing(call), read_token_scale(call),
+                          [&](auto inputs, auto own, int) {
+                            scatter(call, run, {shape, ScatterJob{slots, inputs, own}});
+                          });
 }
 
 }  // namespace twinmoe::ops

@@ -7,7 +7,6 @@ namespace {
 // Long batches run in passes. That keeps indices within 32 bits and their scratch bounded.
 constexpr int kMaxPassSlots = 1 << 20;
 constexpr int kMaxPassLogits = 1 << 23;
-constexpr int64_t kMaxGateBytes = 8 << 20;
 constexpr int64_t kFewWeights = 1 << 29;  // of gate and up
 
 // The array from element `index` on.
@@ -32,24 +31,6 @@ Activation read_activation(const Call& call) {
   return activation;
 }
 
-// What the routed and the batched layer share.
-LayerProblem read_experts(const Call& call) {
-  const int hidden = call.number("hidden_size"), intermediate = call.number("intermediate_size");
-  const Array input_scales = call.optional_array("input_scales");
-  LayerProblem problem{};
-  problem.routing.experts = call.array("up_codes").shape[0];
-  problem.activation = read_activation(call);
-  problem.up = read_matrix(call, "up_", problem.activation.gated() ? 2 : 1, intermediate, hidden);
-  problem.down = read_matrix(call, "down_", 1, hidden, intermediate);
-  problem.weight_inputs = call.number("weight_inputs") != 0;
-  problem.quantizing = read_quantizing(call);
-  problem.input_scales = input_scales.as<float>();
-  problem.calibrated = input_scales.shape != nullptr;
-  problem.x_quantized = call.number("x_quantized") != 0;
-  if (const double fill = call.number<double>("fill")) problem.fill = fill;
-  return problem;
-}
-
 void take_batches(const Call& call, LayerProblem& problem, const Batches& batches) {
   const Array x = call.array("x");
   problem.tokens = batches.rows();
@@ -68,11 +49,7 @@ void run_layer(const Call& call, Runner& run, LayerProblem& problem) {
   const Array ids = call.optional_array("ids"), weights = call.optional_array("weights");
   const int top_k = problem.routing.top_k = ids.shape ? ids.shape[1] : 1;
   const int64_t tokens = x.shape[0];
-  int64_t pass = kMaxPassSlots / top_k;
-  // A gate apart from up needs a buffer of its own, for which two passes leave room.
-  if (problem.up.stack == 2 && tokens * top_k * problem.intermediate() * 2 > kMaxGateBytes) {
-    pass = std::min(pass, ceil_div(tokens, 2));
-  }
+  const int64_t pass = kMaxPassSlots / top_k;
   problem.routed = problem.weighted = ids.shape != nullptr;
   problem.dtype = x.dtype;
   problem.batch_invariant = call.number("batch_invariant") != 0;
@@ -88,6 +65,23 @@ void run_layer(const Call& call, Runner& run, LayerProblem& problem) {
 }
 
 }  // namespace
+
+LayerProblem read_experts(const Call& call) {
+  const int hidden = call.number("hidden_size"), intermediate = call.number("intermediate_size");
+  const Array input_scales = call.optional_array("input_scales");
+  LayerProblem problem{};
+  problem.routing.experts = call.array("up_codes").shape[0];
+  problem.activation = read_activation(call);
+  problem.up = read_matrix(call, "up_", problem.activation.gated() ? 2 : 1, intermediate, hidden);
+  problem.down = read_matrix(call, "down_", 1, hidden, intermediate);
+  problem.weight_inputs = call.number("weight_inputs") != 0;
+  problem.quantizing = read_quantizing(call);
+  problem.input_scales = input_scales.as<float>();
+  problem.calibrated = input_scales.shape != nullptr;
+  problem.x_quantized = call.number("x_quantized") != 0;
+  if (const double fill = call.number<double>("fill")) problem.fill = fill;
+  return problem;
+}
 
 void moe(const Call& call, Runner& run) {
   LayerProblem problem = read_experts(call);

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 
+#include "api/errors.h"
 #include "api/reading.h"
 #include "cpu/parallel.h"
+#include "expert_parallel/fused/problem.h"
 #include "marlin/workspace.h"
 #include "routing/scatter.h"
 
@@ -30,9 +32,7 @@ struct Runner {
 #ifdef TWINMOE_CUDA_ARCHITECTURES
     gpu::run(problem, {static_cast<int>(call.device), call.stream});
 #else
-    throw std::runtime_error(
-        "twinmoe was built without CUDA and cannot take GPU arrays; reinstall it with nvcc on "
-        "PATH");
+    throw std::runtime_error(kNoCuda);
 #endif
   }
 
@@ -52,6 +52,6 @@ using Op = void(const Call& call, Runner& run);
 Op moe, moe_batched, linear, grouped_matmul, route;
 Op quantize, pack_codes, pack_scales, dequantize;
 Op nvfp4_quantize, nvfp4_dequantize, masked_silu_mul, masked_quantize;
-Op group_tokens, sum_rows, pack_tokens, unpack_tokens;
+Op group_tokens, sum_rows, pack_tokens, unpack_tokens, fused_moe;
 
 }  // namespace twinmoe::ops

@@ -38,6 +38,7 @@ struct LayerProblem {
   bool x_quantized;                   // already, by another rank
   bool weight_inputs;
   bool batch_invariant;
+  bool fused;  // into one kernel with the exchange between ranks
   void* scratch;
   int64_t scratch_bytes;
 

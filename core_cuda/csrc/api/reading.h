@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/call.h"
-#include "rows/problem.h"
+#include "expert_parallel/slots.h"
 
 namespace twinmoe::ops {
 
@@ -36,12 +36,25 @@ inline Batches read_ragged_batches(const Call& call, const Name& name) {
   return {counts, int(counts.shape[0]), rows, /*ragged=*/true};
 }
 
+inline Routing read_routing(const Call& call, int experts) {
+  const Array ids = call.array("ids");
+  count_rows("ids, flattened,", ids.count(2), kMaxSortedRows);
+  return {ids, call.optional_array("weights"), experts, ids.width()};
+}
+
+inline OwnTokens read_own_tokens(const Call& call, const Routing& routing) {
+  return {routing, call.optional_array("padding").as<uint8_t>(), int(call.array("x").shape[0])};
+}
+
 inline Quantizing read_quantizing(const Call& call) {
   const std::string_view name = call.text("activations");
   return name.empty() ? Quantizing::kNone : name == "fp8" ? Quantizing::kFp8 : Quantizing::kNvfp4;
 }
 
 Format read_format(const Call& call);
+
+// What every form of the expert layer shares.
+LayerProblem read_experts(const Call& call);
 
 // The arrays and group size whose names start with `prefix`: `parts` matrices of `rows` each.
 PackedMatrix read_matrix(const Call& call, const Name& prefix, int parts, int rows, int columns);

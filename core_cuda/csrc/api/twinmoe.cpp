@@ -1,4 +1,5 @@
-// The C ABI: finds an op by name, and turns its exceptions into messages.
+// The C ABI: finds an op by name.
+#include "api/errors.h"
 #include "api/ops.h"
 
 namespace twinmoe::ops {
@@ -22,26 +23,20 @@ constexpr std::pair<std::string_view, Op*> kOps[] = {
     {"sum_rows", sum_rows},
     {"pack_tokens", pack_tokens},
     {"unpack_tokens", unpack_tokens},
+    {"fused_moe", fused_moe},
 };
 
 // Given `scratch_bytes`, only measures.
 const char* dispatch(const TwinmoeCall& call, int64_t* scratch_bytes) {
-  try {
-    for (const auto& [name, op] : kOps) {
-      if (name != call.op) continue;
-      std::optional<TwinmoeNames> own;
-      const Call named(call, call.parsed ? *call.parsed : own.emplace(call));
-      Runner runner{call, named, /*measuring=*/scratch_bytes != nullptr};
-      op(named, runner);
-      if (scratch_bytes) *scratch_bytes = runner.scratch_bytes;
-      return nullptr;
-    }
-    return "unknown op";
-  } catch (const std::exception& error) {
-    thread_local std::string message;
-    message = error.what();
-    return message.c_str();
-  }
+  return error_of([&] {
+    const auto found = std::ranges::find(kOps, call.op, &std::pair<std::string_view, Op*>::first);
+    if (found == std::end(kOps)) throw std::invalid_argument("unknown op");
+    std::optional<TwinmoeNames> own;
+    const Call named(call, call.parsed ? *call.parsed : own.emplace(call));
+    Runner runner{call, named, /*measuring=*/scratch_bytes != nullptr};
+    found->second(named, runner);
+    if (scratch_bytes) *scratch_bytes = runner.scratch_bytes;
+  });
 }
 
 }  // namespace

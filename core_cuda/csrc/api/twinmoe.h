@@ -40,8 +40,34 @@ TWINMOE_EXPORT const char* twinmoe_run(const TwinmoeCall* call);
 // Separated by spaces; empty in a CPU-only build.
 TWINMOE_EXPORT const char* twinmoe_cuda_architectures(void);
 
-// One XLA FFI handler per platform runs every op.
-TWINMOE_EXPORT void* twinmoe_xla_handler(int cuda);
+// One rank of a buffer of the fused mode. Those that share an `id` differ in device or rank.
+typedef struct {
+  int32_t world, experts_each, hidden_size, top_k, max_tokens;
+  int32_t id, rank, device;
+  int32_t sms;     // that its kernels may take, or 0 for all
+  double timeout;  // seconds
+} TwinmoeMember;
+
+enum { TWINMOE_HANDLE_BYTES = 64 };
+
+// GPU memory that other processes can open by its handle, and that lasts as long as this one.
+TWINMOE_EXPORT const char* twinmoe_allocate(int32_t device, int64_t bytes, void** address,
+                                            char* handle);
+TWINMOE_EXPORT const char* twinmoe_open(int32_t device, const char* handle, void** address);
+TWINMOE_EXPORT const char* twinmoe_allow_access(int32_t device, int32_t owner);
+
+// Every rank joins with the address of each one's region. Once all have, each verifies those.
+TWINMOE_EXPORT int64_t twinmoe_region_bytes(const TwinmoeMember* member);
+TWINMOE_EXPORT const char* twinmoe_join_buffer(const TwinmoeMember* member, void* const* regions);
+TWINMOE_EXPORT const char* twinmoe_verify_buffer(int32_t id);
+// Says that a call raised before it launched, so that ranks that made it are not served by the
+// next.
+TWINMOE_EXPORT const char* twinmoe_note_refusal(int32_t id, int32_t rank);
+// The fault that a finished call has met, if any.
+TWINMOE_EXPORT const char* twinmoe_check_buffer(int32_t id);
+
+// One XLA FFI handler per platform runs every op. XLA may replay a `recordable` one's launches.
+TWINMOE_EXPORT void* twinmoe_xla_handler(int cuda, int recordable);
 TWINMOE_EXPORT void twinmoe_xla_api_version(int* major, int* minor);
 
 #ifdef __cplusplus

@@ -74,19 +74,23 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-// No op allocates, synchronizes or reads device memory on the host, so XLA may record them.
+template <bool Recordable>
 XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
-  static auto* handler =
-      with_call(ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>())
-          .To(run, {ffi::Traits::kCmdBufferCompatible})
-          .release();
+  static auto* handler = [] {
+    auto binding =
+        with_call(ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>());
+    return (Recordable ? binding.To(run, {ffi::Traits::kCmdBufferCompatible}) : binding.To(run))
+        .release();
+  }();
   return handler->Call(frame);
 }
 
 }  // namespace
 
-void* twinmoe_xla_handler(int cuda) {
-  return reinterpret_cast<void*>(cuda ? cuda_handler : cpu_handler);
+void* twinmoe_xla_handler(int cuda, int recordable) {
+  return reinterpret_cast<void*>(!cuda        ? cpu_handler
+                                 : recordable ? cuda_handler<true>
+                                              : cuda_handler<false>);
 }
 
 void twinmoe_xla_api_version(int* major, int* minor) {

@@ -116,6 +116,8 @@ void store_outputs(const marlin::Projection& projection, int expert, int64_t row
     if (!activation.gated()) {
       const bool relu2 = activation.kind == Activation::Kind::kRelu2;
       output[start + r] = narrow<T>(relu2 ? Activation::relu2(sums[r]) : sums[r]);
+    } else if (projection.finds_gate()) {
+      output[start + r] = narrow<T>(activation.apply_gate(widen(output[start + r]), sums[r]));
     } else if (r % 2 == 0) {
       output[(start + r) / 2] = narrow<T>(activation.apply_gate(sums[r], sums[r + 1]));
     }

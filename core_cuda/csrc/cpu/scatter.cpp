@@ -24,7 +24,7 @@ void scatter(const Job& job, const ScatterShape& shape) {
       int* const own = &rows[token * top_k];
       for (int slot = 0; slot < top_k; ++slot) job.slots.record(token, slot, own);
       if (const int count = std::remove(own, own + top_k, -1) - own)
-        take_row(job.into(own, count), {0, token, 0}, shape.group_shift, values);
+        take_row(job.into(token, own, count), {0, token, 0}, shape.group_shift, values);
     }
   });
 }

@@ -1,7 +1,8 @@
-// The routing of tokens between ranks, each of which holds as many consecutive experts. `Outgoing`
-// and `Incoming` are slots as routing/scatter.h takes them.
+// The routing of tokens between ranks, each of which holds as many consecutive experts. `Outgoing`,
+// `Incoming` and `Offered` are slots as routing/scatter.h takes them.
 #pragma once
 
+#include "expert_parallel/buffer.h"
 #include "routing/routing.h"
 
 namespace twinmoe {
@@ -16,20 +17,29 @@ struct Message {
   char* data;
   int row_bytes, slots;
 
-  TWINMOE_SHARED Slot* slots_of(int64_t row) const {
-    return reinterpret_cast<Slot*>(data + (row + 1) * row_bytes) - slots;
+  TWINMOE_SHARED Slot* slots_of(unsigned row) const {
+    const unsigned within = row_bytes - slots * sizeof(Slot);
+    return reinterpret_cast<Slot*>(data + within + uint64_t{row} * unsigned(row_bytes));
+  }
+};
+
+struct OwnTokens {
+  Routing routing;         // among all ranks' experts
+  const uint8_t* padding;  // null, or which tokens to leave out
+  int tokens;
+
+  TWINMOE_SHARED bool is_padding(int token) const {
+    return token >= tokens || (padding && padding[token]);
   }
 };
 
 // A rank's own tokens. Each takes the message's row of its own number, or if `ragged` one for each
 // answer that it expects. A rank answers once for a token, to its first slot there, unless it
 // answers `per_slot`.
-struct Outgoing {
+struct Outgoing : OwnTokens {
   static constexpr int kBinsAtOnce = 1;
 
-  Routing routing;         // among all ranks' experts
-  const uint8_t* padding;  // null, or which tokens to leave out
-  int tokens, capacity;    // padding fills a message that is not ragged
+  int capacity;  // padding fills a message that is not ragged
   int experts_each;
   bool ragged, per_slot;
   bool merge_repeats;  // so that an expert gets at most one row for a token
@@ -70,10 +80,6 @@ struct Outgoing {
   }
 
  private:
-  TWINMOE_SHARED bool is_padding(int token) const {
-    return token >= tokens || (padding && padding[token]);
-  }
-
   // Calls `body` with each of a token's slots and its expert, with several loads in flight.
   template <class Body>
   TWINMOE_SHARED void for_each_slot(int token, Body body) const {
@@ -136,6 +142,29 @@ struct Incoming {
     const bool batched = layout == Rows::kBatched;
     places[index] = batched ? rows[slot] : expert;
     if (!batched || expert >= 0) weights[batched ? rows[slot] : index] = weight;
+  }
+};
+
+// A rank's own tokens in the fused mode, which begin a step. There is one at least, if only
+// padding.
+struct Offered : OwnTokens {
+  static constexpr int kBinsAtOnce = 1;
+
+  OfferedSlot* slots;
+  int* answer_rows;
+  unsigned* step;
+
+  TWINMOE_SHARED int bin(int token, int slot) const {
+    return is_padding(token) ? -1 : routing.expert(token * routing.top_k + slot);
+  }
+
+  TWINMOE_SHARED int row(int, int) const { return -1; }  // these are always sorted
+
+  TWINMOE_SHARED void record(int token, int slot, const int* rows) const {
+    const int index = token * routing.top_k + slot;
+    if (index == 0) ++*step;
+    if (token < tokens) answer_rows[index] = rows[slot];
+    if (rows[slot] >= 0) slots[rows[slot]] = {token, routing.weights.real(index)};
   }
 };
 

@@ -62,6 +62,9 @@ template <class Codec>
 constexpr bool kOnFp8Cores = requires { typename Codec::Stored; };
 
 template <class Codec>
+constexpr bool kIsInteger = std::is_same_v<Codec, Integer<Codec::kBits, Codec::kZeroPoints>>;
+
+template <class Codec>
 constexpr bool kSuitsFp8Cores =
     std::is_same_v<Codec, Fp8> || std::is_same_v<Codec, Int4> || std::is_same_v<Codec, Int4Asym>;
 

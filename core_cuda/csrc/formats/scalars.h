@@ -15,9 +15,12 @@
 
 #ifdef __CUDA_ARCH__
 #define TWINMOE_UNROLL _Pragma("unroll")
+#define TWINMOE_ROLLED _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define TWINMOE_UNROLL
+#define TWINMOE_ROLLED
 #else
+#define TWINMOE_ROLLED
 #define TWINMOE_UNROLL _Pragma("GCC unroll 64")
 #endif
 

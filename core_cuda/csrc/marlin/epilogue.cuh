@@ -10,9 +10,10 @@ namespace twinmoe::marlin {
 
 // What a tile's sums are multiplied by, wherever the kernel keeps it.
 struct Factors {
-  const float* row_weights;    // the block's, and as many more as make a whole tile
-  const float* global_scales;  // the multipliers of even and odd rows
-  int divisors;                // how far on those lie
+  const float* row_weights;        // the block's, and as many more as make a whole tile
+  const float* global_scales;      // the multipliers of even and odd rows
+  int divisors;                    // how far on those lie
+  char* const* outputs = nullptr;  // where each row goes, in a kernel that scatters them
 };
 
 template <class Ctx>
@@ -26,6 +27,7 @@ class Epilogue {
         block_(block),
         first_(first),
         weights_(factors.row_weights),
+        outputs_(factors.outputs),
         sums_(sums) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -41,14 +43,20 @@ class Epilogue {
     using enum Activation::Kind;
     const Activation& activation = context_.projection.activation;
     const bool simple = !context_.matrix().bias.data && activation.limit == INFINITY;
-    if (simple && activation.kind == kNone) {
+    const auto sigmoid = [&](float gate, float up) { return activation.sigmoid_gated(gate, up); };
+    const auto gelu = [](float gate, float up) { return Activation::gelu_gated(gate, up); };
+    constexpr bool kTakesActOrder = !Ctx::kScatters && !kOnFp8Cores<typename Ctx::Codec>;
+    if (kTakesActOrder && context_.projection.finds_gate()) {
+      // The error function is long, and rare, so its loop stays rolled.
+      activation.kind == kGelu ? store_over_gate<true>(gelu) : store_over_gate<false>(sigmoid);
+    } else if (simple && activation.kind == kNone) {
       store<false, false>([](float value, float) { return value; });
     } else if (simple && activation.kind == kSigmoid) {
-      store<false, true>([&](float gate, float up) { return activation.sigmoid_gated(gate, up); });
+      store<false, true>(sigmoid);
     } else if (activation.kind == kSigmoid) {
-      store<true, true>([&](float gate, float up) { return activation.sigmoid_gated(gate, up); });
+      store<true, true>(sigmoid);
     } else if (activation.kind == kGelu) {
-      store<true, true>([](float gate, float up) { return Activation::gelu_gated(gate, up); });
+      store<true, true>(gelu);
     } else {
       store<true, false>([&](float value, float) {
         return activation.kind == kRelu2 ? Activation::relu2(value) : value;
@@ -60,42 +68,111 @@ class Epilogue {
   using T = typename Ctx::T;
   static constexpr int kRows = Ctx::kLaneRows;
 
-  // `General` adds biases and clamping. With `Gated`, two rows make one output.
-  template <bool General, bool Gated, class Activate>
-  __device__ __forceinline__ void store(Activate activate) const {
-    constexpr int kRowsEach = Gated ? 2 : 1;
-    const Projection& projection = context_.projection;
-    const PackedMatrix& matrix = context_.matrix();
-    float bias[kRows] = {};
-#pragma unroll
-    for (int row = 0; row < kRows && General; ++row) {
-      bias[row] = matrix.bias.real_or_zero(matrix.bias_index(block_.expert, first_ + row));
-    }
-    const int own = context_.token(0);
-    const unsigned stride = unsigned(matrix.rows) / kRowsEach * sizeof(T);
-    char* const output = static_cast<char*>(projection.output) +
-                         uint64_t{unsigned(block_.first + own)} * stride +
-                         unsigned(first_) / kRowsEach * sizeof(T);
+  using Strips = SumFragment[Ctx::kStrips];
+  using Outputs = Vector<uint32_t, kRows / 2>;
 
+  // Finishes the lane's outputs of a token. `General` adds biases and clamping. With `Gated`, two
+  // rows make one output.
+  template <bool General, bool Gated>
+  class Finisher {
+   public:
+    __device__ __forceinline__ explicit Finisher(const Epilogue& epilogue)
+        : tile_(epilogue),
+          own_(epilogue.context_.token(0)),
+          stride_(unsigned(epilogue.context_.matrix().rows) / kRowsEach * sizeof(T)),
+          within_(unsigned(epilogue.first_) / kRowsEach * sizeof(T)),
+          output_(static_cast<char*>(epilogue.context_.projection.output) +
+                  uint64_t{unsigned(epilogue.block_.first + own_)} * stride_ + within_) {
+      const PackedMatrix& matrix = tile_.context_.matrix();
 #pragma unroll
-    for (int i = 0; i < 2 * Ctx::kOctets; ++i) {
-      const int octet = i / 2, second = i % 2, offset = octet * kOctet + second;
-      if (i % 4 == 0 && i > 0 && offset >= block_.count) break;
-      const float weight = projection.row_weights ? weights_[own + offset] : 1;
+      for (int row = 0; row < kRows && General; ++row)
+        bias_[row] =
+            matrix.bias.real_or_zero(matrix.bias_index(tile_.block_.expert, tile_.first_ + row));
+    }
+
+    // `offset` counts tokens from the lane's first. `activate` takes a value, up's, and the row.
+    template <class Activate>
+    __device__ __forceinline__ void store(int offset, const Strips& sums, int second,
+                                          Activate activate) const {
+      const Projection& projection = tile_.context_.projection;
+      const float weight = projection.row_weights ? tile_.weights_[own_ + offset] : 1;
       const float bias_weight = General && !projection.weight_inputs ? weight : 1;
       const auto scaled = [&](int row) {
-        return fmaf(sums_[octet][row / 2].at(row % 2, second), by_row_[row] * weight,
-                    bias[row] * bias_weight);
+        return fmaf(sums[row / 2].at(row % 2, second), tile_.by_row_[row] * weight,
+                    bias_[row] * bias_weight);
       };
       float values[kRows / kRowsEach];
 #pragma unroll
       for (int row = 0; row < kRows; row += kRowsEach) {
         float value = scaled(row), up = Gated ? scaled(row + 1) : 0;
         if (General && Gated) projection.activation.clamp(value, up);
-        values[row / kRowsEach] = activate(value, up);
+        values[row / kRowsEach] = activate(value, up, row);
       }
-      store_narrowed(reinterpret_cast<T*>(output + uint64_t{stride} * offset), values,
-                     offset < block_.count - own);
+      char* const target = Ctx::kScatters ? tile_.outputs_[own_ + offset] + within_
+                                          : output_ + uint64_t{stride_} * offset;
+      store_narrowed(reinterpret_cast<T*>(target), values, offset < tile_.block_.count - own_);
+    }
+
+    // What `store` would overwrite, or past the block's end the last token's.
+    __device__ __forceinline__ Outputs load(int offset) const {
+      return *reinterpret_cast<const Outputs*>(
+          output_ + int64_t{stride_} * min(offset, tile_.block_.count - 1 - own_));
+    }
+
+   private:
+    static constexpr int kRowsEach = Gated ? 2 : 1;
+
+    const Epilogue& tile_;
+    int own_;
+    unsigned stride_, within_;
+    char* output_;
+    float bias_[kRows] = {};
+  };
+
+  static constexpr int offset_of(int token) { return token / 2 * kOctet + token % 2; }
+
+  template <bool General, bool Gated, class Activate>
+  __device__ __forceinline__ void store(Activate activate) const {
+    const Finisher<General, Gated> finisher(*this);
+#pragma unroll
+    for (int i = 0; i < 2 * Ctx::kOctets; ++i) {
+      if (i % 4 == 0 && i > 0 && offset_of(i) >= block_.count) break;
+      finisher.store(offset_of(i), sums_[i / 2], i % 2,
+                     [&](float value, float up, int) { return activate(value, up); });
+    }
+  }
+
+  // See `Projection::finds_gate`. A rolled loop cannot index registers, so it selects its sums.
+  template <bool Rolled, class Activate>
+  __device__ __forceinline__ void store_over_gate(Activate activate) const {
+    constexpr int kOctets = Ctx::kOctets > 2 ? 2 : 1, kTokens = 2 * kOctets;  // at a time
+    const Finisher<true, false> finisher(*this);
+    Outputs next[kTokens];
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) next[i] = finisher.load(offset_of(i));
+#pragma unroll(Rolled ? 1 : Ctx::kOctets)
+    for (int first = 0; first < Ctx::kTokens; first += kOctets * kOctet) {
+      if (first >= block_.count) break;
+      Strips sums[kOctets];
+#pragma unroll
+      for (int octet = 0; octet < Ctx::kOctets; ++octet) {
+        const bool wanted = octet < kOctets || first == octet / kOctets * kOctets * kOctet;
+#pragma unroll
+        for (int i = 0; i < 4 * Ctx::kStrips; ++i) {
+          float& sum = sums[octet % kOctets][i / 4].values[i % 4];
+          sum = wanted ? sums_[octet][i / 4].values[i % 4] : sum;
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) {
+        const Outputs gates = next[i];
+        next[i] = finisher.load(first + kOctets * kOctet + offset_of(i));
+        finisher.store(first + offset_of(i), sums[i / 2], i % 2, [&](float up, float, int row) {
+          float gate = widen_from<T>(gates.at, row);
+          context_.projection.activation.clamp(gate, up);
+          return activate(gate, up);
+        });
+      }
     }
   }
 
@@ -103,6 +180,7 @@ class Epilogue {
   RowBlock block_;
   int first_;
   const float* weights_;
+  char* const* outputs_;
   const typename Ctx::Sums& sums_;
   float by_row_[kRows];
 };

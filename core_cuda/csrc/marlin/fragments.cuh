@@ -15,6 +15,9 @@ namespace twinmoe {
 constexpr int kOctet = 8;  // tokens in one instruction
 constexpr unsigned kWholeWarp = ~0u;
 
+// Shuffled, so that the compiler knows it to be the same in every lane.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
 // N consecutive values in one memory access. They travel as words, which the compiler would
 // otherwise take apart and put together again half by half.
 template <class T, int N>

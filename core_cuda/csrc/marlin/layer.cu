@@ -7,6 +7,8 @@
 namespace twinmoe::gpu {
 namespace {
 
+constexpr int kMaxGatheredColumns = 8192;  // a wider token would crowd out the ring of stages
+
 class Stages {
  public:
   Stages(const LayerProblem& problem, Stream stream)
@@ -37,27 +39,16 @@ class Stages {
     }
   }
 
-  // The tokens' copy borrows y, like their quantized one, which it then replaces.
   void convert(marlin::Projection& projection) {
-    if (!workspace_.choice.folds || problem_.dtype != Dtype::kBfloat16) return;
-    const bool of_tokens = projection.input != workspace_.activated;
-    const Float16Rows rows{.source = projection.input,
-                           .target = of_tokens ? problem_.y : workspace_.activated,
-                           .count = of_tokens ? problem_.tokens : problem_.slots(),
-                           .width = projection.matrix.columns,
-                           .blocks = problem_.batched() ? projection.blocks : RowBlocks{},
-                           .readers = of_tokens ? workspace_.grouping.slot_rows : nullptr,
-                           .readers_each = of_tokens ? problem_.routing.top_k : 1,
-                           .weights = projection.row_weights,
-                           .factors = workspace_.row_factors};
-    launch_to_float16(launcher_, rows);
-    projection.input = rows.target;
-    projection.row_weights = rows.factors;
+    const auto rows = marlin::redirect_to_float16(problem_, workspace_, projection);
+    if (!rows) return;
+    launch_to_float16(launcher_, *rows);
     early_ = just_grouped_ = false;
   }
 
   // The copy has a row for each slot, and `prepare` has made `input_rows` name those.
   void reorder(marlin::Projection& projection) {
+    if ((projection.gathers = gemm_gathers(projection.matrix))) return;
     const Reordering job{
         .matrix = projection.matrix,
         .code_bits = code_bits(projection.matrix.format, projection.matrix.codes.dtype),
@@ -101,6 +92,14 @@ class Stages {
            workspace_.choice.blocks.capacity == kOctet &&
            problem_.slots() <= marlin::UngroupedSlots::kMaxCount &&
            problem_.routing.experts <= marlin::UngroupedSlots::kMaxExperts;
+  }
+
+  bool gemm_gathers(const PackedMatrix& matrix) const {
+    bool compiled = false;
+    with_codec(matrix.format, matrix.codes.dtype,
+               [&]<class Codec>(Codec) { compiled = kIsInteger<Codec>; });
+    return compiled && problem_.tokens == 1 && workspace_.choice.narrow_hopper() &&
+           matrix.columns <= kMaxGatheredColumns;
   }
 
   marlin::UngroupedSlots ungrouped(const void* input) const {

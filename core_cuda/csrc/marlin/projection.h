@@ -14,9 +14,13 @@ struct Projection {
   void* output;
   const float* row_weights;                   // null for none
   bool weight_inputs;                         // the weight then leaves the bias alone
-  Activation activation;                      // a gated one halves the width
+  Activation activation;                      // a gated one halves the width of a paired matrix
   Quantizing quantizing = Quantizing::kNone;  // of the output, where `TileChoice` requantizes
   GlobalScale output_scale = {};
+  bool gathers = false;  // the input is one token, which the GEMM reorders for itself
+
+  // A gate that cannot share up's GEMM runs first, and up's finds its values in `output`.
+  TWINMOE_SHARED bool finds_gate() const { return activation.gated() && !matrix.paired; }
 };
 
 // A batch so small that the GEMMs group it for themselves.

@@ -1,12 +1,35 @@
 // The layer's stages, in the same order and narrowing at the same points on every back end.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 
 #include "marlin/projection.h"
+#include "routing/to_float16.h"
 #include "rows/problem.h"
 
 namespace twinmoe::marlin {
+
+// If the GEMM needs its inputs in float16, points it at those and says how to make them. The
+// tokens' copy borrows y, like their quantized one, which it then replaces.
+inline std::optional<Float16Rows> redirect_to_float16(const LayerProblem& problem,
+                                                      const Workspace& workspace,
+                                                      Projection& projection) {
+  if (!workspace.choice.folds || problem.dtype != Dtype::kBfloat16) return std::nullopt;
+  const bool of_tokens = projection.input != workspace.activated;
+  const Float16Rows rows{.source = projection.input,
+                         .target = of_tokens ? problem.y : workspace.activated,
+                         .count = of_tokens ? problem.tokens : problem.slots(),
+                         .width = projection.matrix.columns,
+                         .blocks = problem.batched() ? projection.blocks : RowBlocks{},
+                         .readers = of_tokens ? workspace.grouping.slot_rows : nullptr,
+                         .readers_each = of_tokens ? problem.routing.top_k : 1,
+                         .weights = projection.row_weights,
+                         .factors = workspace.row_factors};
+  projection.input = rows.target;
+  projection.row_weights = rows.factors;
+  return rows;
+}
 
 // `Backend` supplies:
 //   prepare()            groups the slots by expert, if there is routing
@@ -116,20 +139,14 @@ class StageOrder {
   void activate(Projection up) {
     const int width = problem_.intermediate();
     const HalfRows activated = rows(workspace_.activated, width);
-    if (up.matrix.stack == 1) {
-      up.activation = problem_.activation;
-      if (workspace_.choice.requantizes) up.quantizing = problem_.quantizing;
-      up.output_scale = down_scale();
+    if (up.matrix.stack == 2) {
       project_x(up);
-    } else {
-      Projection gate = up;
-      gate.output = workspace_.gate;
-      project_x(gate);
       up.matrix.part = 1;
-      project_x(up);
-      const Gating source{rows(workspace_.gate, width), activated, problem_.activation};
-      backend_.run(RowProblem{shape_of(problem_.slots(), width), RowJob{source, activated}});
     }
+    up.activation = problem_.activation;
+    if (workspace_.choice.requantizes) up.quantizing = problem_.quantizing;
+    up.output_scale = down_scale();
+    project_x(up);
     if (problem_.quantizing == up.quantizing) return;
     quantize({activated, problem_.routing, workspace_.grouping.slot_rows}, activated,
              problem_.slots(), width, down_scale());

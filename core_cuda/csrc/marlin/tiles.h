@@ -137,7 +137,8 @@ inline bool takes_fp8_cores(const LayerProblem& problem) {
     pays = kSuitsFp8Cores<Codec> && likely_rows(problem, 0) >= (Codec::kBits == 8 ? 48 : 192);
   });
   return problem.quantizing == Quantizing::kFp8 && pays && !problem.up.short_groups() &&
-         !problem.down.short_groups() && !problem.up.reordered && !problem.batch_invariant;
+         !problem.down.short_groups() && !problem.up.reordered && !problem.batch_invariant &&
+         !problem.fused;
 }
 
 inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
@@ -199,6 +200,10 @@ inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
       problem.up.format == Format::kUnquantized && problem.up.codes.dtype != problem.dtype;
   if (!hopper || mixed) return choose_portable_tile(problem);
   TileChoice choice = choose_hopper_tile(problem);
+  if (problem.fused) {
+    choice.splits = false;  // its workers take tiles as they come free
+    return choice;
+  }
   // A narrow tile has too few outputs for a group of FP8.
   choice.requantizes = problem.quantizing != Quantizing::kNone && problem.up.paired &&
                        !(choice.tile.narrow() && problem.quantizing == Quantizing::kFp8);

@@ -6,9 +6,6 @@
 
 namespace twinmoe::marlin {
 
-// Shuffled, so that the compiler knows it to be the same in every lane.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
 template <class Activation, class WeightCodec, Tile Shape>
 struct WarpTile {
   using T = Activation;
@@ -24,6 +21,7 @@ struct WarpTile {
   static constexpr int kLaneRows = 2 * kStrips;  // consecutive outputs that a lane owns
   static constexpr int kPieces = Codec::kBits / 4;
   static constexpr bool kScalesSums = scales_sums<T, Codec>();
+  static constexpr bool kScatters = false;  // its rows; see `Factors`
   static_assert(kRows % kSquare == 0 && kStripsPerPanel % kStrips == 0);
 
   using Chunk = Vector<uint32_t, 4>;

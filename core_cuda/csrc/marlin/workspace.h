@@ -3,12 +3,13 @@
 
 #include <algorithm>
 
+#include "api/scratch.h"
 #include "marlin/tiles.h"
 #include "routing/grouping.h"
 
 namespace twinmoe::marlin {
 
-struct Workspace {
+struct Workspace : Scratch {
   // Frameworks size the scratch before they know the device, so these bound every GPU.
   static constexpr int kMaxWorkers = 768;
   static constexpr int64_t kMaxPartialBytes = 46 << 20;
@@ -23,12 +24,11 @@ struct Workspace {
   float* global_scales[2];  // of up and down, over the calibrated input scales
   int* arrivals;            // [kMaxGemms][max_workers][warps]
   float* partials;          // [max_workers][2][tile]
-  uint16_t* gate;           // [rows, intermediate], for a gate apart from up
   uint16_t* activated;
   uint16_t* wide;  // [rows, hidden]: first act-order's inputs, then the experts' outputs
-  int64_t bytes = 0;
 
-  Workspace(const LayerProblem& problem, bool hopper) : choice(choose_tile(problem, hopper)) {
+  Workspace(const LayerProblem& problem, bool hopper)
+      : Scratch{problem.scratch}, choice(choose_tile(problem, hopper)) {
     const Tile tile = choice.tile;
     const int64_t rows = problem.slots(), routed_rows = problem.routed ? rows : 0;
     const auto count_blocks = [&](int slots) {
@@ -46,11 +46,6 @@ struct Workspace {
                               std::max(steps(problem.up), steps(problem.down))});
     }
 
-    const auto take = [&]<class T>(T*& part, int64_t count) {
-      const uintptr_t address = reinterpret_cast<uintptr_t>(problem.scratch) + bytes;
-      part = count ? reinterpret_cast<T*>(address) : nullptr;
-      bytes += round_up(count * sizeof(T), 256);
-    };
     take(grouping.block_count, 1);
     take(grouping.blocks, problem.grouped() ? max_blocks : 0);
     take(grouping.row_tokens, routed_rows);
@@ -62,7 +57,6 @@ struct Workspace {
     take(global_scales[1], calibrated * problem.down.global_scales_each());
     take(arrivals, kMaxGemms * arrivals_per_gemm());
     take(partials, max_workers * worker_floats);
-    take(gate, problem.up.stack == 2 ? rows * problem.intermediate() : 0);
     take(activated, rows * problem.intermediate());
     take(wide, problem.routed || problem.up.reordered ? rows * problem.hidden() : 0);
   }

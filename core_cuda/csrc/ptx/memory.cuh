@@ -52,8 +52,11 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
-__device__ __forceinline__ void copy_float_async(float* shared, const float* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+// Likewise for 4 or 8 bytes, through L1.
+template <class T>
+__device__ __forceinline__ void copy_value_async(T* shared, const T* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)),
+               "l"(global), "n"(sizeof(T))
                : "memory");
 }
 
@@ -102,13 +105,13 @@ __device__ __forceinline__ void store_if(bool wanted, void* global, const uint32
 #undef TWINMOE_STORE
 }
 
-// Increments a counter and returns what it held. Writes made before an arrival are visible after
+// Adds to a counter and returns what it held. Writes made before an arrival are visible after
 // every later one.
-__device__ __forceinline__ int arrive(int* counter) {
+__device__ __forceinline__ int arrive(int* counter, int count = 1) {
   int earlier;
-  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
                : "=r"(earlier)
-               : "l"(counter)
+               : "l"(counter), "r"(count)
                : "memory");
   return earlier;
 }

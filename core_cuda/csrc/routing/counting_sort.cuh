@@ -29,6 +29,7 @@ class CountingSort {
   }
 
   __device__ Tally* tallies() const { return tallies_; }
+  __device__ int* warp_totals() const { return warp_totals_; }  // for `scan_block`
 
   // Counts slots, `stride` apart from `first` on. Those before `begin` are another block's to
   // place.

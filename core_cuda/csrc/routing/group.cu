@@ -1,7 +1,7 @@
 // Sorts the layer's slots by expert, in one launch. That every thread block counts them all costs a
 // few microseconds of a layer that takes milliseconds. One more meanwhile lists the blocks of rows.
 #include "routing/batches.cuh"
-#include "routing/counting_sort.cuh"
+#include "routing/block_list.cuh"
 #include "routing/launches.h"
 
 namespace twinmoe::gpu {
@@ -10,39 +10,7 @@ namespace {
 constexpr int kThreads = 1024, kWarps = kThreads / kLanes;
 constexpr int kMinSpan = 256;
 
-constexpr int kHeightStep = 8;  // blocks are sorted by their rows in these steps
-
-struct Tally : SortTally {
-  int blocks, height;
-
-  __device__ void cut(BlockShape shape) {
-    blocks = shape.count(count);
-    height = ceil_div(unsigned(count), max(blocks, 1) * kHeightStep);
-  }
-};
-
-using Sort = CountingSort<Tally>;
-
-// Lists the highest blocks first, so that a GEMM ends on short tiles. Each warp takes one height.
-__device__ void list_blocks(const GroupArguments& arguments, const Tally* tallies) {
-  const int lane = threadIdx.x % kLanes, height = threadIdx.x / kLanes + 1;
-  if (height * kHeightStep > arguments.shape.capacity) return;
-  int higher = 0, own = 0;
-  for (int expert = lane; expert < arguments.routing.experts; expert += kLanes) {
-    higher += tallies[expert].height > height ? tallies[expert].blocks : 0;
-    own += tallies[expert].height == height ? tallies[expert].blocks : 0;
-  }
-  int index = __reduce_add_sync(kWholeWarp, higher) + scan_warp(own) - own;
-  for (int expert = lane; expert < arguments.routing.experts; expert += kLanes) {
-    const Tally tally = tallies[expert];
-    if (tally.height != height) continue;
-    const RowBlock all{expert, tally.first, tally.count};
-    for (int i = 0; i < tally.blocks; ++i) {
-      arguments.grouping.blocks[index++] = tally.blocks == 1 ? all : arguments.shape.cut(all, i);
-    }
-  }
-  if (height == 1 && lane == kLanes - 1) *arguments.grouping.block_count = index;
-}
+using Sort = CountingSort<BlockTally>;
 
 __device__ void clear(Counters counters) {
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < counters.count;
@@ -64,7 +32,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     group_kernel(const GroupArguments arguments, int span) {
   const Routing& routing = arguments.routing;
   const Grouping& grouping = arguments.grouping;
-  const Sort sort(ptx::shared_memory(), routing.experts);
+  const Sort sort(ptx::pinned_shared_memory(), routing.experts);
   ptx::follow_previous_kernel();
 
   clear(arguments.counters);
@@ -77,8 +45,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     sort.count(experts, first, kThreads, begin);
   }
   __syncthreads();
-  sort.lay_out([&](Tally& tally) { tally.cut(arguments.shape); });
-  if (begin >= end) return list_blocks(arguments, sort.tallies());
+  sort.lay_out([&](BlockTally& tally) { tally.cut(arguments.shape); });
+  if (begin >= end) return list_blocks(sort.tallies(), routing.experts, arguments.shape, grouping);
 
   for (int first = begin; first < end; first += kThreads) {
     const int slot = first + threadIdx.x, expert = slot < end ? routing.expert(slot) : -1;
@@ -96,20 +64,20 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 __global__ void __launch_bounds__(kThreads, 1)
     list_batches_kernel(const GroupArguments arguments, const Batches batches) {
-  int* const totals = reinterpret_cast<int*>(ptx::shared_memory());
-  Tally* const tallies = reinterpret_cast<Tally*>(totals + kWarps);
+  const Sort sort(ptx::pinned_shared_memory(), batches.experts);
+  BlockTally* const tallies = sort.tallies();
   const Share share(batches.experts, ceil_div(batches.experts, kThreads));
   ptx::follow_previous_kernel();
   clear(arguments.counters);
-  read_batches(batches, 0, share, tallies, totals);
+  read_batches(batches, 0, share, tallies, sort.warp_totals());
   for (int expert = share.begin; expert < share.end; ++expert) tallies[expert].cut(arguments.shape);
   __syncthreads();
-  list_blocks(arguments, tallies);
+  list_blocks(tallies, batches.experts, arguments.shape, arguments.grouping);
 
   if (!arguments.grouping.row_weights) return;
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
   for (int expert = warp; expert < batches.experts; expert += kWarps) {
-    const Tally tally = tallies[expert];
+    const BlockTally tally = tallies[expert];
     for (int row = tally.first + lane; row < tally.first + tally.count; row += kLanes)
       arguments.grouping.row_weights[row] = arguments.routing.weights.real(row);
   }

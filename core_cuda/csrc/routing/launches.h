@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/launch.cuh"
-#include "routing/grouping.h"
+#include "routing/to_float16.h"
 
 namespace twinmoe::gpu {
 
@@ -41,18 +41,6 @@ struct Reordering {
 };
 
 void launch_reorder(const Launcher& launcher, const Reordering& job, int tokens);
-
-// Each row's power of two goes, times any weight, to the `factors` of the GEMM's rows that read it.
-struct Float16Rows {
-  const void* source;
-  void* target;  // may be `source`
-  int count, width;
-  RowBlocks blocks;    // if it has a table, only its rows count
-  const int* readers;  // [count, readers_each], of which some are -1; null for a row's own number
-  int readers_each;
-  const float* weights;  // may be null
-  float* factors;
-};
 
 void launch_to_float16(const Launcher& launcher, const Float16Rows& rows);
 

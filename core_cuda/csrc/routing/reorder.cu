@@ -8,35 +8,48 @@
 namespace twinmoe::gpu {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kTokenThreads = 256;
 
 using Eight = Vector<uint16_t, 8>;
 
-// Writes one row. A thread takes every `stride`-th four columns from `first` on, `AtOnce` at a
-// time. With four, a warp's loads of the order are contiguous.
-template <int AtOnce, class Await>
-__device__ __forceinline__ void write_row(const Reordering& job, int expert, int64_t row, int first,
-                                          int stride, Await await_token) {
-  const int fours = job.matrix.columns / 4;
-  const auto* order = reinterpret_cast<const Vector<int, 4>*>(job.matrix.order_of(expert));
-  const auto* token = reinterpret_cast<const uint16_t*>(ptx::shared_memory());
-  for (int start = 0; start < fours; start += AtOnce * stride) {
-    Vector<int, 4> inputs[AtOnce];
-#pragma unroll
-    for (int i = 0; i < AtOnce; ++i) {
-      if (start + i * stride < fours) inputs[i] = order[min(start + i * stride + first, fours - 1)];
-    }
-    await_token();
-#pragma unroll
-    for (int i = 0; i < AtOnce; ++i) {
-      const int index = start + i * stride + first;
-      if (index >= fours) break;
-      Vector<uint16_t, 4> values;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) values[j] = token[job.matrix.clamp_input(inputs[i][j])];
-      static_cast<uint64_t*>(job.output)[row * fours + index] = bit_cast<uint64_t>(values);
-    }
+// Starts to copy a token into shared memory.
+__device__ __forceinline__ void fetch_token(const Reordering& job, int64_t token) {
+  const int vectors = job.matrix.columns / 8;
+  if (!job.beside_previous) ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
+    ptx::copy_async(reinterpret_cast<Eight*>(ptx::shared_memory()) + i,
+                    static_cast<const Eight*>(job.input) + token * vectors + i);
   }
+  ptx::commit_copies();
+}
+
+__device__ __forceinline__ void await_token() {
+  ptx::wait_for_copies<0>();
+  __syncthreads();
+}
+
+// The next kernel waits for this one alone.
+__device__ __forceinline__ void await_previous(const Reordering& job) {
+  if (job.beside_previous && blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
+}
+
+template <int N>
+__device__ __forceinline__ Vector<int, N> read_order(const Reordering& job, int expert, int index) {
+  return reinterpret_cast<const Vector<int, N>*>(job.matrix.order_of(max(expert, 0)))[index];
+}
+
+template <int N>
+__device__ __forceinline__ void write_inputs(const Reordering& job, const char* token, int64_t slot,
+                                             int index, const Vector<int, N>& order) {
+  const auto input = [&](int i) {
+    return reinterpret_cast<const uint16_t*>(token)[job.matrix.clamp_input(order[i])];
+  };
+  uint32_t pairs[N / 2];
+#pragma unroll
+  for (int i = 0; i < N; i += 2) pairs[i / 2] = __byte_perm(input(i), input(i + 1), 0x5410);
+  uint16_t* const row = static_cast<uint16_t*>(job.output) + slot * job.matrix.columns;
+  ptx::store_if<2 * N>(true, row + index * N, pairs);
 }
 
 // Few slots leave the memory idle, so they fetch the start of each panel that the GEMM will read.
@@ -52,39 +65,51 @@ __device__ void prefetch_weights(const PackedMatrix& matrix, int expert, int cod
   }
 }
 
-// With `Spread`, for few slots that are all latency, a thread takes eight columns of one slot.
-// Otherwise a thread block takes a token.
-template <bool Spread>
+// For few slots, which are all latency. A thread takes eight columns of one.
 __global__ void __launch_bounds__(kThreads, 12)
-    reorder_kernel(const __grid_constant__ Reordering job) {
-  const Routing& routing = job.routing;
-  const int vectors = job.matrix.columns / 8, slots = Spread ? 1 : routing.top_k;
-  const int64_t token = Spread ? blockIdx.x / routing.top_k : blockIdx.x;
-  if (!job.beside_previous) ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
-  for (int i = threadIdx.x; i < vectors; i += kThreads) {
-    ptx::copy_async(reinterpret_cast<Eight*>(ptx::shared_memory()) + i,
-                    static_cast<const Eight*>(job.input) + token * vectors + i);
-  }
-  ptx::commit_copies();
-  bool landed = false;
-  const auto await_token = [&] {
-    if (landed) return;
-    ptx::wait_for_copies<0>();
-    __syncthreads();
-    landed = true;
-  };
-
-  for (int slot = blockIdx.x * slots; slot < (blockIdx.x + 1) * slots; ++slot) {
-    const int expert = routing.ids.data ? routing.expert(slot) : 0;
-    if (expert < 0) continue;
-    if (Spread && routing.ids.data) prefetch_weights(job.matrix, expert, job.code_bits);
-    write_row<Spread ? 2 : 4>(job, expert, slot, blockIdx.y * kThreads + threadIdx.x,
-                              gridDim.y * kThreads, await_token);
-  }
+    spread_kernel(const __grid_constant__ Reordering job) {
+  const int slot = blockIdx.x, vectors = job.matrix.columns / 8;
+  const int index = blockIdx.y * kThreads + threadIdx.x;
+  fetch_token(job, slot / job.routing.top_k);
+  const int expert = job.routing.ids.data ? job.routing.expert(slot) : 0;
+  const auto order = read_order<8>(job, expert, min(index, vectors - 1));
+  if (expert >= 0 && job.routing.ids.data) prefetch_weights(job.matrix, expert, job.code_bits);
   await_token();
-  // The next kernel waits for this one alone.
-  if (job.beside_previous && blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
+  if (expert >= 0 && index < vectors) write_inputs(job, ptx::shared_memory(), slot, index, order);
+  await_previous(job);
+}
+
+// A thread block takes a token, or a slice of its columns. A thread takes four columns, with which
+// a warp's loads of an order are contiguous, of several slots at once.
+__global__ void __launch_bounds__(kTokenThreads, 4)
+    reorder_kernel(const __grid_constant__ Reordering job) {
+  constexpr int kAtOnce = 4;
+  const int top_k = job.routing.top_k, first = blockIdx.x * top_k, vectors = job.matrix.columns / 4;
+  const char* const shared = ptx::pinned_shared_memory();
+  fetch_token(job, blockIdx.x);
+#pragma unroll 1
+  for (int slot = 0; slot < top_k; slot += kAtOnce) {
+    int experts[kAtOnce];
+    if (job.routing.ids.data) {
+      job.routing.read_experts(experts, first + slot, 1, first + top_k);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) experts[i] = i == 0 ? 0 : -1;
+    }
+    if (slot == 0) await_token();
+#pragma unroll 1
+    for (int index = blockIdx.y * blockDim.x + threadIdx.x; index < vectors;
+         index += gridDim.y * blockDim.x) {
+      Vector<int, 4> orders[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) orders[i] = read_order<4>(job, experts[i], index);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (experts[i] >= 0) write_inputs(job, shared, first + slot + i, index, orders[i]);
+      }
+    }
+  }
+  await_previous(job);
 }
 
 }  // namespace
@@ -97,11 +122,10 @@ void launch_reorder(const Launcher& launcher, const Reordering& job, int tokens)
   }
   const dim3 spread(tokens * job.routing.top_k, ceil_div(row_bytes, kThreads * sizeof(Eight)));
   if (spread.x * spread.y <= unsigned(Device::kSlotsPerSm * device.sms)) {
-    launcher.launch<reorder_kernel<true>>(spread, kThreads, device.pad_to_slot(row_bytes, spread),
-                                          job);
+    launcher.launch<spread_kernel>(spread, kThreads, device.pad_to_slot(row_bytes, spread), job);
   } else {
-    launcher.launch<reorder_kernel<false>>(tokens, kThreads, device.pad_to_slot(row_bytes, tokens),
-                                           job);
+    const dim3 grid(tokens, std::clamp<int>(2 * device.sms / tokens, 1, spread.y));
+    launcher.launch<reorder_kernel>(grid, kTokenThreads, device.pad_to_slot(row_bytes, grid), job);
   }
 }
 

@@ -30,7 +30,7 @@ class Scatter {
       : job_(job),
         shape_(shape),
         division_(division),
-        rows_(reinterpret_cast<int*>(ptx::shared_memory())),
+        rows_(reinterpret_cast<int*>(ptx::pinned_shared_memory())),
         targets_(rows_ + blockDim.x),
         target_counts_(targets_ + blockDim.x),
         sort_(reinterpret_cast<char*>(target_counts_ + blockDim.x), shape.bins.count) {}
@@ -117,9 +117,11 @@ class Scatter {
     const unsigned lanes = division_.lanes, total = tokens * lanes;
 #pragma unroll 1
     for (unsigned index = threadIdx.x; index < round_up(total, kLanes); index += blockDim.x) {
-      const int token = index / lanes, chunk = blockIdx.y * lanes + index % lanes;
+      const int token = tokens == 1 ? 0 : index / lanes;
+      const int chunk = (blockIdx.y - token) * lanes + index;
+      const Spot spot{0, first + token, chunk};
       const int count = index < total && chunk < shape_.chunks ? target_counts_[token] : 0;
-      take_chunk(job_.into(targets_ + token * shape_.top_k, count), {0, first + token, chunk},
+      take_chunk(job_.into(spot.row, targets_ + token * shape_.top_k, count), spot,
                  shape_.group_shift, count > 0);
     }
   }

@@ -29,6 +29,10 @@ struct ByExpert {
   }
 };
 
+// Whether a token that has any rows moves just once, to the row of its own number.
+template <class Slots>
+constexpr bool kMovesOnce = std::is_same_v<Slots, Offered>;
+
 // How slots are sorted by their bins, which is stable.
 struct Bins {
   int count = 0;     // or 0, where they are not sorted
@@ -55,6 +59,7 @@ struct Scattered {
   }
 
   TWINMOE_SHARED void store(Spot spot, const decltype(sink.encode({}, {}, 0))& encoded) const {
+    TWINMOE_ROLLED
     for (int i = 0; i < count; ++i) sink.store({0, rows[i], spot.chunk}, encoded);
   }
 };
@@ -65,8 +70,10 @@ struct ScatterJob {
   Source source;
   Sink sink;
 
-  TWINMOE_SHARED RowJob<const Source&, Scattered<Sink>> into(const int* rows, int count) const {
-    return {source, {sink, rows, count}};
+  // `token` must outlive the result.
+  TWINMOE_SHARED RowJob<const Source&, Scattered<Sink>> into(const int& token, const int* rows,
+                                                             int count) const {
+    return {source, {sink, kMovesOnce<Slots> ? &token : rows, kMovesOnce<Slots> ? 1 : count}};
   }
 };
 
@@ -92,7 +99,10 @@ struct ScatterProblem {
                ScatterJob<Outgoing, CopiedRows, CopiedRows>,
                ScatterJob<Outgoing, HalfRows, Fp8Rows>, ScatterJob<Outgoing, HalfRows, Nvfp4Rows>,
                ScatterJob<Incoming, CopiedRows, CopiedRows>,
-               ScatterJob<Incoming, Fp8Rows, HalfRows>, ScatterJob<Incoming, Nvfp4Rows, HalfRows>>
+               ScatterJob<Incoming, Decoded<Fp8Recipe>, CopiedRows>,
+               ScatterJob<Incoming, Decoded<Nvfp4Recipe>, CopiedRows>,
+               ScatterJob<Offered, CopiedRows, CopiedRows>, ScatterJob<Offered, HalfRows, Fp8Rows>,
+               ScatterJob<Offered, HalfRows, Nvfp4Rows>>
       job;
 };
 

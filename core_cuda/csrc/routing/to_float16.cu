@@ -1,20 +1,17 @@
-// Turns bfloat16 rows into float16 ones and a power of two each, for a GEMM that folds its scales.
-// That is exact down to 2^-31 of a row's largest value.
-#include "marlin/fragments.cuh"
+// The pass that turns rows into float16, with a thread block for each.
+#include "routing/to_float16.cuh"
+
 #include "routing/launches.h"
 
 namespace twinmoe::gpu {
 namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kLanes;  // for a row
-constexpr int kTop = 14;                               // the exponent that its largest value gets
-
-using Eight = Vector<uint32_t, 4>;
 
 // The exponent bits of the row's largest value, as a float's.
-__device__ uint32_t reduce_exponents(uint32_t pair) {
+__device__ uint32_t reduce_exponents(LargestExponents largest) {
   uint32_t* const by_warp = reinterpret_cast<uint32_t*>(ptx::shared_memory());
-  const uint32_t own = __reduce_max_sync(kWholeWarp, max(pair << 16, pair & 0xffff0000));
+  const uint32_t own = largest.of_warp();
   if (threadIdx.x % kLanes == 0) by_warp[threadIdx.x / kLanes] = own;
   __syncthreads();
   return __reduce_max_sync(kWholeWarp, by_warp[threadIdx.x % kWarps]);
@@ -24,8 +21,8 @@ __device__ uint32_t reduce_exponents(uint32_t pair) {
 template <int Held>
 __device__ __forceinline__ void convert_row(const Float16Rows& rows, int64_t row) {
   const int vectors = rows.width / 8;
-  const Eight* const source = static_cast<const Eight*>(rows.source) + row * vectors;
-  Eight held[Held];
+  const EightHalves* const source = static_cast<const EightHalves*>(rows.source) + row * vectors;
+  EightHalves held[Held];
 #pragma unroll
   for (int i = 0; i < Held; ++i)
     held[i] = source[min(int(threadIdx.x) + i * kThreads, vectors - 1)];
@@ -35,25 +32,15 @@ __device__ __forceinline__ void convert_row(const Float16Rows& rows, int64_t row
     for (int i = threadIdx.x + Held * kThreads; i < vectors; i += kThreads) body(i, source[i]);
   };
 
-  uint32_t largest = 0;
-  for_each_vector([&](int, Eight values) {
-#pragma unroll
-    for (const uint32_t pair : values.at) largest = __vmaxu2(largest, pair & 0x7f807f80);
-  });
-  const float factor =
-      bit_cast<float>(max(reduce_exponents(largest), (kTop + 1u) << 23) - (kTop << 23));
-  for_each_vector([&](int index, Eight values) {
-    float wide[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      wide[i] = widen_from<Bfloat16>(values.at, i) * invert_power_of_two(factor);
-    store_narrowed(static_cast<Float16*>(rows.target) + (row * vectors + index) * 8, wide,
-                   index < vectors);
-  });
+  LargestExponents largest;
+  for_each_vector([&](int, EightHalves values) { largest.add(values); });
+  const float factor = factor_of(reduce_exponents(largest));
+  for_each_vector(
+      [&](int index, EightHalves values) { store_float16(rows, row, index, values, factor); });
 
   for (int i = threadIdx.x; i < rows.readers_each; i += kThreads) {
     const int reader = rows.readers ? rows.readers[row * rows.readers_each + i] : row;
-    if (reader >= 0) rows.factors[reader] = rows.weights ? factor * rows.weights[reader] : factor;
+    if (reader >= 0) rows.note_factor(reader, factor);
   }
 }
 

@@ -21,17 +21,21 @@ struct SiluMul {
   }
 };
 
-// For a gate that cannot share up's GEMM.
-struct Gating {
-  HalfRows gate, up;
-  Activation activation;
+// Decodes rows for a `CopiedRows` sink, whose stores fill whole sectors.
+template <class Recipe>
+struct Decoded {
+  QuantizedRows<Recipe> source;
+  Dtype dtype;
+  int chunks;
 
   TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
-    Chunk gates;
-    gate.read(spot, gates);
-    up.read(spot, values);
+    const Chunk first = source.load_half(spot).values(),
+                second = source.load_half({spot.expert, spot.row, chunks + spot.chunk}).values();
     TWINMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) values[i] = activation.apply_gate(gates[i], values[i]);
+    for (int i = 0; i < kChunk / 2; ++i) values[i] = first[i], values[kChunk / 2 + i] = second[i];
+    source.unscale(spot, values);
+    const HalfRows::Words words = HalfRows{{}, dtype}.encode(spot, values, 0);
+    values = bit_cast<Chunk>(Vector<HalfRows::Words, 2>{words});
     return true;
   }
 };

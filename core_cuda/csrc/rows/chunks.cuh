@@ -15,6 +15,17 @@ __device__ __forceinline__ void share_in_group(Largest& largest, int group_shift
   }
 }
 
+// For a chunk of T's that is in registers already, and the layer's own groups.
+template <class T, class Sink>
+__device__ __forceinline__ void quantize_chunk(const Sink& sink, Spot spot,
+                                               const HalfRows::Words& words, bool present) {
+  const Chunk values = HalfRows::widen_all<T>(words);
+  Largest largest;
+  largest.add(values);
+  if constexpr (Sink::kSharesScales) share_in_group(largest, kFp8GroupShift);
+  if (present) sink.store(spot, sink.encode(spot, values, largest.value()));
+}
+
 template <class Job>
 __device__ __forceinline__ void take_chunk(const Job& job, Spot spot, int group_shift,
                                            bool wanted) {

@@ -39,7 +39,7 @@ struct RowProblem {
                RowJob<Nvfp4Rows, HalfRows>, RowJob<Nvfp4Rows, WideRows>, RowJob<SiluMul, HalfRows>,
                RowJob<SiluMul, Fp8Rows>, RowJob<SiluMul, Nvfp4Rows>,
                RowJob<BySlot, Rounded<Fp8Recipe>>, RowJob<BySlot, Rounded<Nvfp4Recipe>>,
-               RowJob<BySlot, Fp8Operands>, RowJob<Gating, HalfRows>, RowJob<Reordered, HalfRows>,
+               RowJob<BySlot, Fp8Operands>, RowJob<Reordered, HalfRows>,
                RowJob<HalfRows, Unshuffled>>
       job;
 };

@@ -9,11 +9,9 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kLanes;
 
-// Whole rows, and an activation of any kind, need more registers than four blocks would leave.
-template <class Job, bool WholeRows>
-constexpr int kBlocksPerSm = std::is_same_v<decltype(Job::source), Gating> ? 2
-                             : WholeRows                                   ? 3
-                                                                           : 4;
+// Whole rows need more registers than four blocks would leave.
+template <bool WholeRows>
+constexpr int kBlocksPerSm = WholeRows ? 3 : 4;
 
 constexpr int kMaxBatches = 4096;  // of a launch
 
@@ -87,14 +85,14 @@ struct Entry {
 // Takes `size` batches from `base` on. A thread block's turns are consecutive, since a change of
 // batch costs half as much as a turn.
 template <class Job, bool WholeRows>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm<Job, WholeRows>)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<WholeRows>)
     rows_kernel(const __grid_constant__ Job job, const __grid_constant__ Turns turns, int base,
                 int size) {
   int* const totals = reinterpret_cast<int*>(ptx::shared_memory());
   Entry* const entries = reinterpret_cast<Entry*>(totals + 2 * kWarps);
   const Batches& batches = turns.shape.batches;
   const Share own(size, ceil_div(unsigned(size), kThreads));
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kLanes, 0);
+  const int warp = uniform(threadIdx.x / kLanes);
   if (batches.counts.data) ptx::follow_previous_kernel();
   read_batches(batches, base, own, entries, totals);
   int own_turns = 0;
@@ -124,7 +122,7 @@ void launch(const Launcher& launcher, const Job& job, const Turns& turns) {
   const Batches& batches = turns.shape.batches;
   const int most = turns.count(batches.rows()) + batches.experts - 1;
   const int blocks =
-      std::min(ceil_div(most, kWarps), kBlocksPerSm<Job, WholeRows> * launcher.device().sms);
+      std::min(ceil_div(most, kWarps), kBlocksPerSm<WholeRows> * launcher.device().sms);
   for (int base = 0; base < batches.experts; base += kMaxBatches) {
     const int size = std::min(batches.experts - base, kMaxBatches);
     launcher.launch<rows_kernel<Job, WholeRows>>(

@@ -123,15 +123,29 @@ struct QuantizedRows {
   // If not 0, an expert's scales are column-major: `scales` has a row for each of its groups.
   int groups = 0, capacity = 0;
 
+  TWINMOE_SHARED Encoded load(Spot spot) const { return {codes_at(spot), scale_at(spot)}; }
+
+  // Here the spot counts halves of chunks. The codes of the one that it names come first.
+  TWINMOE_SHARED Encoded load_half(Spot spot) const {
+    using Half = Vector<uint32_t, sizeof(typename Recipe::Codes) / 8>;
+    const Vector<Half, 2> halves{codes.at<Half>(spot.row, spot.chunk)};
+    return {bit_cast<typename Recipe::Codes>(halves),
+            scale_at({spot.expert, spot.row, spot.chunk >> 1})};
+  }
+
   TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
-    values = Encoded{codes_at(spot), scale_at(spot)}.values();
+    values = load(spot).values();
+    unscale(spot, values);
+    return true;
+  }
+
+  TWINMOE_SHARED void unscale(Spot spot, Chunk& values) const {
     if constexpr (std::is_same_v<Recipe, Nvfp4Recipe>) {
       const float divisor = global_scale.at(spot.expert);
-      if (divisor == 1) return true;
+      if (divisor == 1) return;
       TWINMOE_UNROLL
       for (int i = 0; i < kChunk; ++i) values[i] /= divisor;
     }
-    return true;
   }
 
   TWINMOE_SHARED Encoded encode(Spot spot, const Chunk& values, float largest) const {

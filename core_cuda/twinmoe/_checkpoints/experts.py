@@ -15,6 +15,8 @@ from twinmoe._specs import Spec
 # The gate if there is one, up and down.
 Projections = list[Stored[Source]]
 
+_BANKS = 32
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StoredExperts:
@@ -75,12 +77,25 @@ def settle_format(matrices: Sequence[Matrix]) -> tuple[str, bool]:
     return matrices[0].format.removesuffix("_asym" if centred else ""), centred
 
 
-def to_stored(matrix: Matrix, centred: bool, ordered: Sequence[Matrix]) -> Stored[Source]:
-    """The matrix's arrays, with the orders of the `ordered` matrices."""
+def spread_over_banks(order: NDArray[Any], group_size: int | None) -> NDArray[Any]:
+    """Sorts each group's columns by their bank of shared memory, from which a GPU gathers them.
+
+    A thread takes consecutive ones, so those that a warp reads together then rarely share a bank.
+    """
+    groups = np.arange(len(order)) // (group_size or len(order))
+    keys = (groups * _BANKS + order // 2 % _BANKS).astype(np.uint16)  # 16 bits get a radix sort
+    return order[np.argsort(keys, kind="stable")]
+
+
+def to_stored(
+    matrix: Matrix, centred: bool, ordered: Sequence[Matrix], gathered: bool = True
+) -> Stored[Source]:
+    """The matrix's arrays, with the orders of the `ordered` matrices. Down's are not `gathered`."""
     columns = matrix.shape[1]
 
     def orders() -> list[NDArray[Any]]:
-        return [np.arange(columns) if each.order is None else each.order for each in ordered]
+        found = [np.arange(columns) if each.order is None else each.order for each in ordered]
+        return [spread_over_banks(o, matrix.group_size) for o in found] if gathered else found
 
     order = Computed(matrix.stored.codes.label, Spec((len(ordered), columns), "int32"), orders)
     return matrix.stored._replace(
@@ -111,7 +126,7 @@ def settle(experts: list[list[Matrix]], hidden_act: str, clamp: float | None) ->
         [
             to_stored(first, centred, [first, *up][:orders]),
             *(to_stored(matrix, centred, []) for matrix in up),
-            to_stored(down, centred, [down][:down_orders]),
+            to_stored(down, centred, [down][:down_orders], gathered=False),
         ]
         for first, *up, down in experts
     ]

@@ -21,6 +21,13 @@ class Group(Protocol[Array]):
     @property
     def rank(self) -> int | Array: ...
 
+    @property
+    def identity(self) -> object:
+        """Equal for the same ranks in the same order."""
+
+    def records(self) -> bool:
+        """Whether calls are being traced or captured, and not made."""
+
     def describe(self, arrays: dict[str, Array]) -> dict[str, Spec]:
         """See `_quantizing.Describe`."""
 
@@ -45,3 +52,9 @@ class Group(Protocol[Array]):
 
     def exchange(self, rows: Array, sizes: Array, limit: int) -> Array:
         """A ragged all-to-all. Unless `exact`, zeros fill the result up to `limit` rows."""
+
+
+def split_rank(group: Group[Array]) -> tuple[Array | None, int]:
+    """The rank as an operand where it is traced, and as an option where it is known."""
+    rank = group.rank
+    return (None, rank) if isinstance(rank, int) else (rank, 0)

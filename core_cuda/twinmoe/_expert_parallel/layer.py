@@ -1,21 +1,16 @@
 """The public functions, over a frontend's `call` and `Group`."""
 
-from typing import Any
+from collections.abc import Callable
 
 from twinmoe import _layer, _ops
 from twinmoe._declare import Call
-from twinmoe._expert_parallel import plan
+from twinmoe._expert_parallel import fused, plan
+from twinmoe._expert_parallel.buffer import FusedBuffer
 from twinmoe._expert_parallel.group import Group
 from twinmoe._expert_parallel.plan import Dispatched
-from twinmoe._expert_parallel.terms import Options, Terms, Tokens, state_terms
+from twinmoe._expert_parallel.terms import FUSED, Options, Started, Terms, Tokens, state_terms
 from twinmoe._specs import check_array, check_type
 from twinmoe._weights import Array, Block, Experts
-
-
-def _agree(
-    group: Group[Array], tokens: Tokens, experts: Experts[Array], options: Options
-) -> tuple[Terms, int | None]:
-    return group.agree(lambda: state_terms(group.describe, tokens, experts, options), options)
 
 
 def dispatch(
@@ -28,8 +23,12 @@ def dispatch(
     padding: Array | None,
     options: Options,
 ) -> Dispatched[Array]:
+    if options.mode == FUSED:
+        raise ValueError("mode='fused' is one kernel, and has no dispatch of its own")
     tokens = Tokens(x, ids, weights, padding)
-    terms, capacity = _agree(group, tokens, experts, options)
+    terms, capacity = group.agree(
+        lambda: state_terms(group.describe, tokens, experts, options), options
+    )
     return plan.send(call, group, tokens, experts, terms, capacity, keep_global_scale=False)
 
 
@@ -43,24 +42,29 @@ def combine(
 
 
 def _run(
-    call: Call[Array],
-    group: Group[Array],
-    tokens: Tokens,
-    experts: Experts[Array],
-    terms: Terms,
-    capacity: int | None,
-    addend: Array | None,
+    call: Call[Array], group: Group[Array], options: Options, start: Callable[[], Started]
 ) -> Array:
+    """`start` does all that is local, so that the other ranks hear if any of it is refused."""
+    if options.mode == FUSED:
+        return fused.run(call, group, options, start)
+    local: list[Started] = []
+
+    def state() -> Terms:
+        local.append(start())
+        return local[0].terms
+
+    terms, capacity = group.agree(state, options)
+    tokens, experts, _, addend = local[0]
     sent = plan.send(call, group, tokens, experts, terms, capacity, keep_global_scale=True)
     fill = plan.estimate_fill(group, terms)
-    arrays, options = _layer.expert_arguments(
+    arrays, settings = _layer.expert_arguments(
         experts, terms.activations, terms.batch_invariant, x_quantized=True, fill=fill
     )
     if sent.counts is None:
-        (outputs,) = call(_ops.moe, (sent.x, sent.ids, sent.weights, None, *arrays), options)
+        (outputs,) = call(_ops.moe, (sent.x, sent.ids, sent.weights, None, *arrays), settings)
     else:
         (outputs,) = call(
-            _ops.moe_batched, (sent.x, sent.counts, sent.weights, *arrays), (*options, None)
+            _ops.moe_batched, (sent.x, sent.counts, sent.weights, *arrays), (*settings, None)
         )
     return plan.answer(
         call, group, outputs, sent, addend, None if addend is None else tokens.padding
@@ -78,8 +82,11 @@ def moe(
     options: Options,
 ) -> Array:
     tokens = Tokens(x, ids, weights, padding)
-    terms, capacity = _agree(group, tokens, experts, options)
-    return _run(call, group, tokens, experts, terms, capacity, None)
+
+    def start() -> Started:
+        return Started(tokens, experts, state_terms(group.describe, tokens, experts, options), None)
+
+    return _run(call, group, options, start)
 
 
 def block_options(
@@ -89,13 +96,16 @@ def block_options(
     batch_invariant: bool,
     max_tokens: int | None,
     padding: object,
+    buffer: FusedBuffer | None,
 ) -> Options | None:
     """Those of `moe_block`, or None where it has no group."""
     if group is not None:
         mode = "low_latency" if mode is None else mode
-        return Options(mode, activations, batch_invariant, max_tokens)
+        return Options(mode, activations, batch_invariant, max_tokens, buffer)
     if mode is not None or max_tokens is not None or padding is not None:
         raise ValueError("mode, max_tokens and padding need a group")
+    if buffer is not None:
+        raise ValueError("buffer needs a group")
     return None
 
 
@@ -107,17 +117,11 @@ def moe_block(
     padding: Array | None,
     options: Options,
 ) -> Array:
-    local: list[Any] = []
-
-    # All that is local comes first, so that the other ranks hear if any of it is refused.
-    def start() -> Terms:
+    def start() -> Started:
         _layer.check_block(block, group.size)
         tokens = Tokens(x, *_layer.route(call, x, block.router), padding)
         terms = state_terms(group.describe, tokens, block.experts, options)
         shared = _layer.run_shared(call, x, block, options.activations, options.batch_invariant)
-        local.extend((tokens, shared))
-        return terms
+        return Started(tokens, block.experts, terms, shared)
 
-    terms, capacity = group.agree(start, options)
-    tokens, shared = local
-    return _run(call, group, tokens, block.experts, terms, capacity, shared)
+    return _run(call, group, options, start)

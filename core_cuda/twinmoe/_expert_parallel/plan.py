@@ -10,7 +10,7 @@ from typing import Any, Generic
 
 from twinmoe import _ops
 from twinmoe._declare import Call
-from twinmoe._expert_parallel.group import Group
+from twinmoe._expert_parallel.group import Group, split_rank
 from twinmoe._expert_parallel.terms import EXCESS, Terms, Tokens
 from twinmoe._layer import find_recipe
 from twinmoe._ops.exchange import most_trips
@@ -72,8 +72,7 @@ def send(
     else:
         sizes, message = None, group.all_gather(message)
 
-    rank = group.rank
-    traced, known = (None, rank) if isinstance(rank, int) else (rank, 0)
+    traced, known = split_rank(group)
     layout = slots, per_slot, rows_per_token(terms) if batched else None
     x, weights, places, counts = call(
         _ops.unpack_tokens,

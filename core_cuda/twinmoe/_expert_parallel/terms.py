@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from twinmoe._expert_parallel.buffer import FusedBuffer
 from twinmoe._layer import find_recipe
-from twinmoe._ops.exchange import check_padding
+from twinmoe._ops.exchange import MAX_TOKENS, check_padding
 from twinmoe._ops.layer import check_routing
 from twinmoe._quantizing import Describe
 from twinmoe._specs import ACTIVATION_DTYPES, check_array, check_choice, check_type
 from twinmoe._weights import Array, Experts
 
-MODES = "low_latency", "high_throughput", "all_gather"
-MAX_TOKENS = 2**20
+MODES = "low_latency", "high_throughput", "all_gather"  # over collectives
+FUSED = "fused"
 EXCESS = "x has more tokens than max_tokens"
 
 
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     activations: str | None
     batch_invariant: bool
     max_tokens: int | None
+    buffer: FusedBuffer | None = None
 
 
 class Terms(NamedTuple):
@@ -54,12 +56,23 @@ class Terms(NamedTuple):
         return self.max_tokens is not None and self.tokens > self.max_tokens
 
 
+class Started(NamedTuple):
+    """A rank's checked arguments. `addend` is the shared expert's output, or None."""
+
+    tokens: Tokens
+    experts: Experts[Any]
+    terms: Terms
+    addend: Any
+
+
 def state_terms(
     describe: Describe[Array], own: Tokens, experts: Experts[Array], options: Options
 ) -> Terms:
     """Checks a rank's arguments."""
     x, ids, weights, padding = own
-    check_choice("mode", options.mode, MODES)
+    check_choice("mode", options.mode, (*MODES, FUSED))
+    if options.mode != FUSED and options.buffer is not None:
+        raise ValueError(f"buffer is for mode='fused', not {options.mode!r}")
     check_type("batch_invariant", options.batch_invariant, bool)
     most: Any = options.max_tokens
     if most is not None and (

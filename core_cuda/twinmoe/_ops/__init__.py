@@ -11,11 +11,13 @@ from twinmoe._ops.activations import (
     nvfp4_quantize,
 )
 from twinmoe._ops.exchange import group_tokens, pack_tokens, sum_rows, unpack_tokens
+from twinmoe._ops.fused import fused_moe
 from twinmoe._ops.layer import grouped_matmul, linear, moe, moe_batched, route
 from twinmoe._ops.packing import dequantize, pack_codes, pack_scales, quantize
 
 __all__ = [
     "dequantize",
+    "fused_moe",
     "group_tokens",
     "grouped_matmul",
     "linear",

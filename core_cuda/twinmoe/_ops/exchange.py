@@ -16,6 +16,8 @@ from twinmoe._specs import (
     check_range,
 )
 
+MAX_TOKENS = 2**20  # of a rank
+
 
 def message_bytes(hidden: int, slots: int, activations: str | None) -> int:
     """Of one token's row."""

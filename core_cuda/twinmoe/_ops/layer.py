@@ -73,10 +73,10 @@ class ExpertOptions(NamedTuple):
     fill: float | None
 
 
-_EXPERT_LABELS = dict.fromkeys(ExpertArrays._fields, "experts")
+EXPERT_LABELS = dict.fromkeys(ExpertArrays._fields, "experts")
 
 
-def _check_experts(arrays: ExpertArrays, options: ExpertOptions) -> int:
+def check_experts(arrays: ExpertArrays, options: ExpertOptions) -> int:
     """Returns how many there are."""
     hidden, intermediate = options.hidden_size, options.intermediate_size
     check_width("experts.hidden_size", hidden)
@@ -98,7 +98,7 @@ def _check_experts(arrays: ExpertArrays, options: ExpertOptions) -> int:
     return experts
 
 
-@declare(results=("y",), mapped=("x", "ids", "weights", "addend"), labels=_EXPERT_LABELS)
+@declare(results=("y",), mapped=("x", "ids", "weights", "addend"), labels=EXPERT_LABELS)
 def moe(
     x: Spec,
     ids: Spec | None,
@@ -108,7 +108,7 @@ def moe(
     options: ExpertOptions,
 ) -> tuple[Spec]:
     """y = addend + the weighted sum of each token's experts. Without routing, expert 0 alone."""
-    _check_experts(arrays, options)
+    check_experts(arrays, options)
     check_array("x", x, ("T", options.hidden_size), ACTIVATION_DTYPES)
     if ids is not None and weights is not None:
         check_routing(x.shape[0], ids, weights)
@@ -119,7 +119,7 @@ def moe(
     return (x,)
 
 
-@declare(results=("y",), mapped=(), labels=_EXPERT_LABELS)
+@declare(results=("y",), mapped=(), labels=EXPERT_LABELS)
 def moe_batched(
     x: Spec,
     counts: Spec,
@@ -129,7 +129,7 @@ def moe_batched(
     expected_count: float | None,
 ) -> tuple[Spec]:
     """Each expert on the first `counts` of its own rows."""
-    experts = _check_experts(arrays, options)
+    experts = check_experts(arrays, options)
     check_array("x", x, (experts, "max_tokens", options.hidden_size), ACTIVATION_DTYPES)
     check_array("counts", counts, (experts,), INDEX_DTYPES)
     if weights is not None:
@@ -139,12 +139,12 @@ def moe_batched(
     return (x,)
 
 
-@declare(results=("y",), mapped=(), labels=_EXPERT_LABELS)
+@declare(results=("y",), mapped=(), labels=EXPERT_LABELS)
 def grouped_matmul(
     x: Spec, counts: Spec, arrays: ExpertArrays, options: ExpertOptions, projection: str
 ) -> tuple[Spec]:
     """One of the layer's two GEMMs, on rows that are sorted by expert."""
-    experts = _check_experts(arrays, options)
+    experts = check_experts(arrays, options)
     check_choice("projection", projection, ("gate_up", "down"))
     hidden, intermediate = options.hidden_size, options.intermediate_size
     raised = (1 + HIDDEN_ACTS[options.hidden_act]) * intermediate

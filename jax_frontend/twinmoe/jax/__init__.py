@@ -5,7 +5,7 @@ import typing as _typing
 import jax
 from twinmoe import _expert_parallel as _parallel
 from twinmoe import _layer, _packing, _quantizing
-from twinmoe._expert_parallel import Dispatched
+from twinmoe._expert_parallel import Dispatched, FusedBuffer
 from twinmoe._weights import Block, Experts, Router, Weight
 from twinmoe.jax import _arguments, _group
 from twinmoe.jax._activations import (
@@ -17,6 +17,7 @@ from twinmoe.jax._activations import (
 )
 from twinmoe.jax._binding import call as _call
 from twinmoe.jax._expert_parallel import combine, dispatch, expert_parallel_moe
+from twinmoe.jax._fused import fused_buffer
 from twinmoe.jax._load import load_block, load_weight, save_block
 from twinmoe.jax._stages import combine_tokens, group_tokens, grouped_matmul
 
@@ -24,6 +25,7 @@ __all__ = [
     "Block",
     "Dispatched",
     "Experts",
+    "FusedBuffer",
     "Router",
     "Weight",
     "combine",
@@ -31,6 +33,7 @@ __all__ = [
     "dequantize",
     "dispatch",
     "expert_parallel_moe",
+    "fused_buffer",
     "group_tokens",
     "grouped_matmul",
     "linear",
@@ -110,13 +113,14 @@ def moe_block(
     mode: str | None = None,
     max_tokens: int | None = None,
     padding: jax.Array | None = None,
+    buffer: FusedBuffer | None = None,
 ) -> jax.Array:
     """The router, the routed experts and the shared expert. The arguments are as in `moe`.
 
     Given a `group`, the routed experts run as in `expert_parallel_moe`, which explains the rest.
     """
     options = _parallel.block_options(
-        group, mode, activations, batch_invariant, max_tokens, padding
+        group, mode, activations, batch_invariant, max_tokens, padding, buffer
     )
     if options is None:
         return _layer.moe_block(_call, x, block, activations, batch_invariant)

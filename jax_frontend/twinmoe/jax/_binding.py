@@ -6,7 +6,7 @@ from typing import NoReturn
 import jax
 from twinmoe import _ops  # noqa: F401  (fills OPS)
 from twinmoe._declare import OPS, Op, Option
-from twinmoe._expert_parallel import Dispatched
+from twinmoe._expert_parallel import Dispatched, FusedBuffer
 from twinmoe._weights import PYTREES, tree_fields
 from twinmoe.jax import _ffi
 from twinmoe.jax._arguments import read_operands, read_options
@@ -17,6 +17,7 @@ from twinmoe.jax._sharding import run_sharded
 _ffi.register(list(OPS.values()))
 for _pytree in (*PYTREES, Dispatched):
     jax.tree_util.register_dataclass(_pytree, *tree_fields(_pytree))
+jax.tree_util.register_static(FusedBuffer)
 
 
 def _check_traced(op: Op, options: tuple[Option, ...], arrays: Operands) -> None:
@@ -44,7 +45,11 @@ def _trace(op: Op, options: tuple[Option, ...], arrays: Operands) -> Results:
         )
 
     # JAX calls the rule only if an operand depends on what is being differentiated.
-    run = jax.custom_jvp(lambda arrays: run_sharded(kernel, arrays))
+    run = jax.custom_jvp(
+        lambda arrays: (
+            _ffi.run(op, options, arrays) if op.meets_ranks else run_sharded(kernel, arrays)
+        )
+    )
     run.defjvp(refuse_gradient)
     return run(arrays)
 

@@ -2,7 +2,7 @@
 
 import jax
 from twinmoe import _expert_parallel
-from twinmoe._expert_parallel import Dispatched, Options
+from twinmoe._expert_parallel import Dispatched, FusedBuffer, Options
 from twinmoe._weights import Experts
 from twinmoe.jax._binding import call
 from twinmoe.jax._group import Group, GroupName
@@ -20,19 +20,22 @@ def expert_parallel_moe(
     batch_invariant: bool = False,
     max_tokens: int | None = None,
     padding: jax.Array | None = None,
+    buffer: FusedBuffer | None = None,
 ) -> jax.Array:
     """`moe` for this rank's tokens, over the experts of all ranks. Every rank must call it.
 
     Args:
         experts: this rank's share. Rank r holds the ids from r * experts.num_experts on.
         group: the name of a mesh axis of the surrounding `shard_map`, or a tuple of them.
-        mode: "low_latency", "high_throughput" or "all_gather".
+        mode: "low_latency", "high_throughput", "all_gather" or "fused".
         activations: as in `moe`. Tokens are quantized before they travel.
         batch_invariant: also makes a token's bits independent of the number of ranks.
         max_tokens: the tokens to leave room for on each rank; by default T.
         padding: bool [T], the tokens to leave out.
+        buffer: from `fused_buffer`, for "fused". Its `max_tokens` is then the default, so
+            give a smaller one where it is far too large.
     """
-    options = Options(mode, activations, batch_invariant, max_tokens)
+    options = Options(mode, activations, batch_invariant, max_tokens, buffer)
     return _expert_parallel.moe(call, Group(group), x, experts, ids, weights, padding, options)
 
 

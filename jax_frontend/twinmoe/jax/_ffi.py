@@ -33,8 +33,10 @@ def register(ops: Sequence[Op]) -> None:
     """Starts no backend. A CPU-only build registers for CUDA too, to give its own error there."""
     _check_api_version()
     for op in ops:
-        jax.ffi.register_ffi_target(_target(op), _native.xla_handler(cuda=False), platform="cpu")
-        jax.ffi.register_ffi_target(_target(op), _native.xla_handler(cuda=True), platform="CUDA")
+        # XLA may record launches and replay them, but then no handler could report a missing rank.
+        for platform in "cpu", "CUDA":
+            handler = _native.xla_handler(cuda=platform == "CUDA", recordable=not op.meets_ranks)
+            jax.ffi.register_ffi_target(_target(op), handler, platform=platform)
 
 
 def specs(op: Op, arrays: dict[str, jax.Array]) -> list[Spec | None]:
@@ -47,7 +49,8 @@ def run(op: Op, options: tuple[Option, ...], arrays: dict[str, jax.Array]) -> tu
     plan = op.plan(specs(op, arrays), options)
     shapes = [jax.ShapeDtypeStruct(*spec) for spec in (*plan.results, plan.scratch)]
     operands = [arrays[name] for name in op.operands if name in arrays]
-    *results, _ = jax.ffi.ffi_call(_target(op), shapes)(*operands, **plan.attributes)
+    target = jax.ffi.ffi_call(_target(op), shapes, has_side_effect=op.meets_ranks)
+    *results, _ = target(*operands, **plan.attributes)
     # shard_map takes an FFI result for replicated, and would let a missing psum through.
     axes = {axis for array in operands for axis in jax.typeof(array).manual_axis_type.varying}
     return tuple(jax.lax.pcast(result, tuple(axes), to="varying") for result in results)

@@ -61,6 +61,17 @@ class Group:
     def rank(self) -> jax.Array:
         return jax.lax.axis_index(self.axes)
 
+    @property
+    def identity(self) -> object:
+        mesh = jax.sharding.get_abstract_mesh()
+        # The compiler would be free to place a call that waits for other ranks.
+        if free := [a for a, size in mesh.shape.items() if size > 1 and a not in mesh.manual_axes]:
+            raise ValueError(f"mode='fused' needs a shard_map over all the mesh, and {free} too")
+        return self.axes, mesh.shape_tuple
+
+    def records(self) -> bool:
+        return True
+
     def agree(self, state: Callable[[], Terms], options: Options) -> tuple[Terms, int]:
         terms = state()
         return terms, compare([terms], same_tokens=True)

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #define __global__
 #define __device__
@@ -43,6 +44,9 @@ struct Barrier {
 
 // Runs other threads until the barrier's present generation ends.
 void wait_for_next_generation(const Barrier& barrier);
+
+// For a thread that polls: lets all the others run.
+void pause();
 
 char* shared_memory();
 
@@ -105,6 +109,10 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
 
+inline unsigned atomicExch(unsigned* target, unsigned value) {
+  return std::exchange(*target, value);
+}
+
 inline void atomicMax(int* target, int value) { *target = max(*target, value); }
 
 auto __shfl_sync(unsigned, auto value, int source, int width = 32) {
@@ -135,7 +143,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return emulator::reduce(unsigned{vote} << emulator::lane(), std::bit_or());
 }
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorPeerAccessAlreadyEnabled };
 enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount,
   cudaDevAttrComputeCapabilityMajor,
@@ -147,6 +155,10 @@ enum {
   cudaFuncAttributePreferredSharedMemoryCarveout,
   cudaSharedmemCarveoutMaxShared,
   cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaIpcMemLazyEnablePeerAccess,
+  cudaHostAllocPortable,
+  cudaHostAllocMapped,
+  cudaMemcpyDefault,
 };
 
 using cudaStream_t = void*;
@@ -176,6 +188,23 @@ inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess;
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, auto) { return cudaSuccess; }
 cudaError_t cudaFuncSetAttribute(auto, int, int) { return cudaSuccess; }
+
+// All memory is the host's, and there is one process.
+using cudaIpcMemHandle_t = std::array<char, 64>;
+inline cudaError_t cudaMalloc(void** address, size_t bytes) {
+  return *address = operator new(bytes), cudaSuccess;
+}
+inline cudaError_t cudaHostAlloc(void** address, size_t bytes, int) {
+  return cudaMalloc(address, bytes);
+}
+inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, int) {
+  return memcpy(to, from, bytes), cudaSuccess;
+}
+cudaError_t cudaIpcGetMemHandle(auto...) { return cudaErrorInvalidValue; }
+cudaError_t cudaIpcOpenMemHandle(auto...) { return cudaErrorInvalidValue; }
+cudaError_t cudaDeviceEnablePeerAccess(auto...) { return cudaSuccess; }
+inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+cudaError_t cudaStreamSynchronize(auto) { return cudaSuccess; }
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   using namespace emulator;

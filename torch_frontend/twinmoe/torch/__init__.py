@@ -9,7 +9,7 @@ import typing as _typing
 from torch import Tensor as _Tensor
 from twinmoe import _expert_parallel as _parallel
 from twinmoe import _layer, _packing, _quantizing
-from twinmoe._expert_parallel import Dispatched
+from twinmoe._expert_parallel import Dispatched, FusedBuffer
 from twinmoe._weights import Block, Experts, Router, Weight
 from twinmoe.torch import _arguments, _binding, _group, _load, _pytrees
 from twinmoe.torch._activations import (
@@ -20,6 +20,7 @@ from twinmoe.torch._activations import (
     nvfp4_quantize,
 )
 from twinmoe.torch._expert_parallel import combine, dispatch, expert_parallel_moe
+from twinmoe.torch._fused import fused_buffer
 from twinmoe.torch._modules import MoeBlock
 from twinmoe.torch._stages import combine_tokens, group_tokens, grouped_matmul
 
@@ -27,6 +28,7 @@ __all__ = [
     "Block",
     "Dispatched",
     "Experts",
+    "FusedBuffer",
     "MoeBlock",
     "Router",
     "Weight",
@@ -36,6 +38,7 @@ __all__ = [
     "dispatch",
     "expert_parallel_moe",
     "from_pretrained",
+    "fused_buffer",
     "group_tokens",
     "grouped_matmul",
     "linear",
@@ -126,13 +129,14 @@ def moe_block(
     mode: str | None = None,
     max_tokens: int | None = None,
     padding: _Tensor | None = None,
+    buffer: FusedBuffer | None = None,
 ) -> _Tensor:
     """The router, the routed experts and the shared expert. The arguments are as in `moe`.
 
     Given a `group`, the routed experts run as in `expert_parallel_moe`, which explains the rest.
     """
     options = _parallel.block_options(
-        group, mode, activations, batch_invariant, max_tokens, padding
+        group, mode, activations, batch_invariant, max_tokens, padding, buffer
     )
     if options is None:
         return _layer.moe_block(_binding.call, x, block, activations, batch_invariant)

@@ -23,16 +23,24 @@ all_gather: Any = getattr(dist, "all_gather_single", getattr(dist, "all_gather_i
 _AGREED: WeakKeyDictionary[Any, dict[tuple[Any, ...], tuple[int, int]]] = WeakKeyDictionary()
 
 
-def _gather(group: Any, gpu: torch.device, own: Terms | str) -> list[Terms | str]:
-    text = json.dumps(own if isinstance(own, Terms) else ascii(own)[1:-1][: _STATEMENT_BYTES // 3])
+def gather_text(group: Any, gpu: torch.device, text: str) -> list[str]:
+    """Each rank's ASCII text, padded with spaces."""
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else gpu
     statement = torch.tensor([*text.encode().ljust(_STATEMENT_BYTES)], dtype=torch.uint8)
     statements = torch.empty(group.size() * _STATEMENT_BYTES, dtype=torch.uint8, device=device)
     all_gather(statements, statement.to(device), group=group)
-    stated = [
-        json.loads(row.tobytes()) for row in statements.cpu().numpy().reshape(group.size(), -1)
-    ]
+    return [row.tobytes().decode() for row in statements.cpu().numpy().reshape(group.size(), -1)]
+
+
+def _gather(group: Any, gpu: torch.device, own: Terms | str) -> list[Terms | str]:
+    text = json.dumps(own if isinstance(own, Terms) else ascii(own)[1:-1][: _STATEMENT_BYTES // 3])
+    stated = map(json.loads, gather_text(group, gpu, text))
     return [item if isinstance(item, str) else Terms(*item) for item in stated]
+
+
+def is_capturing() -> bool:
+    on_gpu: bool = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return on_gpu and torch.cuda.is_current_stream_capturing()
 
 
 def _settle(group: Any, gpu: torch.device, terms: Terms, same_tokens: bool) -> int:
@@ -40,8 +48,7 @@ def _settle(group: Any, gpu: torch.device, terms: Terms, same_tokens: bool) -> i
     tokens, capacity = agreed.get(terms[1:], (None, 0))
     if terms.max_tokens is not None and tokens is not None:
         return capacity
-    on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    if on_gpu and torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         if tokens != terms.tokens:
             raise ValueError("make the same expert-parallel call once before capturing it")
         return capacity

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import _C, Tensor
+from torch._library.effects import EffectType
 from torch.autograd import profiler
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
@@ -55,6 +56,8 @@ def _bind(op: Op) -> Callable[..., Any]:
     _LIBRARY.impl(op.name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(op.name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(overload, fake, lib=_LIBRARY)
+    if op.meets_ranks:
+        torch.library._register_effectful_op(overload, EffectType.ORDERED, lib=_LIBRARY)
     return overload
 
 

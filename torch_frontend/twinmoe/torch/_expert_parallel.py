@@ -2,7 +2,7 @@
 
 from torch import Tensor
 from twinmoe import _expert_parallel
-from twinmoe._expert_parallel import Dispatched, Options
+from twinmoe._expert_parallel import Dispatched, FusedBuffer, Options
 from twinmoe._weights import Experts
 from twinmoe.torch._binding import call
 from twinmoe.torch._group import Group, GroupName, eager_if
@@ -20,20 +20,23 @@ def expert_parallel_moe(
     batch_invariant: bool = False,
     max_tokens: int | None = None,
     padding: Tensor | None = None,
+    buffer: FusedBuffer | None = None,
 ) -> Tensor:
     """`moe` for this rank's tokens, over the experts of all ranks. Every rank must call it.
 
     Args:
         experts: this rank's share. Rank r holds the ids from r * experts.num_experts on.
         group: a process group, or None for the default one.
-        mode: "low_latency", "high_throughput" or "all_gather".
+        mode: "low_latency", "high_throughput", "all_gather" or "fused".
         activations: as in `moe`. Tokens are quantized before they travel.
         batch_invariant: also makes a token's bits independent of the number of ranks.
         max_tokens: the most that any rank has. Without it the ranks compare their counts, for
             which the host waits, and compiled code needs them equal.
         padding: bool [T], the tokens to leave out.
+        buffer: from `fused_buffer`, for "fused". Its `max_tokens` is then the default, so
+            give a smaller one where it is far too large.
     """
-    options = Options(mode, activations, batch_invariant, max_tokens)
+    options = Options(mode, activations, batch_invariant, max_tokens, buffer)
     run = eager_if(mode == "high_throughput", _expert_parallel.moe)
     return run(call, Group(group, x), x, experts, ids, weights, padding, options)
 

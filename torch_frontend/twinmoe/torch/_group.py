@@ -52,6 +52,13 @@ class Group:
         self.gpu = x.device if isinstance(x, Tensor) and x.is_cuda else torch.device("cuda")
         self.unchecked: Terms | None = None
 
+    @property
+    def identity(self) -> object:
+        return self.group.group_name
+
+    def records(self) -> bool:
+        return torch.compiler.is_compiling() or _agreement.is_capturing()
+
     def agree(self, state: Callable[[], Terms], options: Options) -> tuple[Terms, int | None]:
         if not torch.compiler.is_compiling():
             return _agreement.agree(self.group, self.gpu, state, options)

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/python/buffers.h"
 #include "api/python/repeater.h"
 
 NB_MODULE(_native, module) {
@@ -30,8 +31,11 @@ NB_MODULE(_native, module) {
       .def("repeat", &Repeater::repeat)
       .def("run", &Repeater::run);
   module.def("cuda_architectures", twinmoe_cuda_architectures);
+  bind_buffers(module);
   module.def(
-      "xla_handler", [](bool cuda) { return nb::capsule(twinmoe_xla_handler(cuda)); }, "cuda"_a);
+      "xla_handler",
+      [](bool cuda, bool recordable) { return nb::capsule(twinmoe_xla_handler(cuda, recordable)); },
+      "cuda"_a, "recordable"_a);
   module.def("xla_api_version", [] {
     std::pair<int, int> version;
     twinmoe_xla_api_version(&version.first, &version.second);

@@ -16,6 +16,10 @@ namespace twinmoe::python {
 
 namespace nb = nanobind;
 
+inline void check(const char* error) {
+  if (error) throw std::runtime_error(error);
+}
+
 class PlannedCall {
  public:
   using Spec = std::pair<std::vector<int64_t>, std::string>;
@@ -52,10 +56,6 @@ class PlannedCall {
   }
 
  private:
-  static void check(const char* error) {
-    if (error) throw std::runtime_error(error);
-  }
-
   TwinmoeCall describe(const TwinmoeArray* arrays, int64_t device, uintptr_t stream) const {
     return {op_.c_str(),
             names_.c_str(),

@@ -29,7 +29,7 @@ class TabledGrouping {
   }
 
   __device__ void copy_row_weight(RowBlock block, int token, float* target) const {
-    ptx::copy_float_async(target, projection_.row_weights + block.first + token);
+    ptx::copy_value_async(target, projection_.row_weights + block.first + token);
   }
 
  private:

@@ -20,12 +20,12 @@ struct alignas(16) Note {
 };
 
 // A team's shared memory holds the barriers, a ring of notes, its part of the sums, the tables of a
-// `SmallGrouping` and a ring of stages. A stage holds one step's inputs, and then each panel's
-// codes, scales and zero points.
+// `SmallGrouping` or a lone token, and a ring of stages. A stage holds one step's inputs, and then
+// each panel's codes, scales and zero points.
 struct SharedLayout {
   static constexpr int kNotes = 2 * kMaxStages * sizeof(ptx::Barrier);
 
-  int note_bytes, part, tables, ring;
+  int note_bytes, part, tables, token, gathered, ring;
   int stages, stage_bytes;
   int panels, panel_bytes;  // in a stage
   int team_bytes;
@@ -104,6 +104,8 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr int kAtomBytes = kOctet * 128, kOctetBytes = kAtoms * kAtomBytes;
   static constexpr int kTokenScaleBytes = kFp8Cores ? Base::kTokens * sizeof(float) : 0;
   static constexpr int kAlignment = kNarrow ? 128 : kAtomBytes;  // of a stage
+  static constexpr int kNoteBytes = sizeof(Note) + Base::kTokens * sizeof(float);
+  static constexpr bool kMayGather = kNarrow && kIsInteger<Codec>;
 
   const Arguments& arguments;
   // A narrow tile's steps may be dealt to several teams, each with its own warps and shared memory.
@@ -114,11 +116,13 @@ struct Context : WarpTile<T, Codec, Shape> {
                 kNarrow ? uniform(threadIdx.x / kThreads) : 0) {}
 
   __device__ Context(const Arguments& given, int warp_in_block, int own_team)
-      : Base{given.projection, ptx::pinned_shared_memory() + own_team * given.layout.team_bytes,
-             warp_in_block - own_team * (kThreads / kLanes)},
-        arguments(given),
-        team(own_team) {}
+      : Context(given, ptx::pinned_shared_memory() + own_team * given.layout.team_bytes,
+                warp_in_block - own_team * (kThreads / kLanes), own_team) {}
 
+  __device__ Context(const Arguments& given, char* own_shared, int own_warp, int own_team)
+      : Base{given.projection, own_shared, own_warp}, arguments(given), team(own_team) {}
+
+  __device__ bool gathers() const { return kMayGather && arguments.projection.gathers; }
   __device__ const SharedLayout& layout() const { return arguments.layout; }
 
   __device__ int teams() const { return kNarrow ? arguments.teams : 1; }

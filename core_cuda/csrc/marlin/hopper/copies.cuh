@@ -2,7 +2,7 @@
 // can be is worked out beforehand.
 #pragma once
 
-#include "marlin/hopper/context.cuh"
+#include "marlin/hopper/lone_token.cuh"
 
 namespace twinmoe::marlin::hopper {
 
@@ -31,6 +31,12 @@ class PanelCopier {
     for_each_part(step, stage, [&](char* target, const void* source, const StepPart& part) {
       ptx::copy_bulk(target, source, part.bytes, full, arguments.cache_policy);
     });
+  }
+
+  // Brings the panel's start into L2, for a tile that has to wait for its inputs.
+  __device__ __forceinline__ void prefetch() const {
+    const unsigned bytes = context_.matrix().squares() * sizeof(typename Ctx::Codes);
+    if (ptx::elect_one()) ptx::prefetch_bulk(codes_, min(bytes, 32u << 10));
   }
 
   __device__ __forceinline__ void copy_short(unsigned step, int stage) const {
@@ -84,7 +90,7 @@ class InputCopier {
   template <class Grouping>
   __device__ __forceinline__ InputCopier(const Ctx& context, const Grouping& grouping,
                                          RowBlock block)
-      : context_(context) {
+      : context_(context), expert_(block.expert) {
 #pragma unroll
     for (int i = 0; i < kMaxPasses; ++i) {
       rows_[i] = token(i) < unsigned(block.count) ? grouping.input_row(block, token(i)) : -1;
@@ -96,6 +102,7 @@ class InputCopier {
   // Later rows keep stale values, which reach only sums that are never stored.
   template <int Passes>
   __device__ __forceinline__ void copy(unsigned step, int stage) const {
+    if (context_.gathers()) return copy_order(context_, expert_, step, stage);
     const unsigned chunk = threadIdx.x % 8, columns = context_.matrix().columns;
     const unsigned first = step * Ctx::kDepth * kSquare;
     const unsigned column = first + chunk * (Ctx::kFp8Cores ? 16 : 8);
@@ -105,7 +112,7 @@ class InputCopier {
     if (Ctx::kFp8Cores && scale_row_ >= 0) {
       const unsigned own = Ctx::loader_thread();
       const char* const row = input + uint64_t{unsigned(scale_row_)} * stride;
-      ptx::copy_float_async(
+      ptx::copy_value_async(
           &context_.token_scales(stage, own)[own / kOctet % 2 * 2 + own % 2],
           reinterpret_cast<const float*>(row + Fp8Operands::scale_offset(step, columns)));
     }
@@ -134,6 +141,7 @@ class InputCopier {
   }
 
   const Ctx& context_;
+  int expert_;
   int rows_[kMaxPasses];
   int scale_row_;  // of the token whose FP8 scales this thread copies
 };

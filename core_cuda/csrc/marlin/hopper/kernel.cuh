@@ -58,6 +58,7 @@ template <class Ctx>
 __device__ __forceinline__ void consume(Ctx context) {
   // No stage fills before this, and a barrier's bounded wait must not time another kernel.
   ptx::wait_for_previous_kernel();
+  if (context.gathers()) hold_token(context);
   RingPosition position;
   for (int index = 0;; index = context.next_note(index)) {
     ptx::wait(context.full(position.stage), position.lap);
@@ -90,27 +91,37 @@ __device__ __forceinline__ void consume(Ctx context) {
   }
 }
 
+// Calls `produce` in the warps that copy, and `consume` in the others.
+template <class Ctx, class Produce, class Consume>
+__device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, Consume consume) {
+  if (context.warp == 0 && context.lane < context.layout().stages) {
+    // Every copying thread arrives for its inputs, and every copying warp for its weights.
+    ptx::initialize(context.full(context.lane), Ctx::kLoaderWarps * (kLanes + 1));
+    ptx::initialize(context.empty(context.lane), Ctx::kWarps * kLanes);
+  }
+  __syncthreads();
+
+  // The copying warps give up registers for the sums.
+  constexpr bool kWide = Ctx::kTokens > kMiddleTile.tokens;
+  if (context.warp >= Ctx::kWarps) {
+    if constexpr (!Ctx::kNarrow) ptx::shrink_registers<kWide ? 40 : 56>();
+    produce();
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  } else {
+    if constexpr (!Ctx::kNarrow) ptx::grow_registers<kWide ? 232 : 104>();
+    consume();
+  }
+}
+
 template <class Ctx>
 __global__ void __launch_bounds__(Ctx::kThreads* Ctx::kBlocksPerSm, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   if constexpr (ptx::kHasWgmma) {
     const Ctx context(arguments);
-    if (context.warp == 0 && context.lane < arguments.layout.stages) {
-      // Every copying thread arrives for its inputs, and every copying warp for its weights.
-      ptx::initialize(context.full(context.lane), Ctx::kLoaderWarps * (kLanes + 1));
-      ptx::initialize(context.empty(context.lane), Ctx::kWarps * kLanes);
-    }
-    __syncthreads();
-
-    // The copying warps give up registers for the sums.
-    constexpr bool kWide = Ctx::kTokens > kMiddleTile.tokens;
-    if (context.warp >= Ctx::kWarps) {
-      if constexpr (!Ctx::kNarrow) ptx::shrink_registers<kWide ? 40 : 56>();
-      produce(context);
-    } else {
-      if constexpr (!Ctx::kNarrow) ptx::grow_registers<kWide ? 232 : 104>();
-      consume(context);
-    }
+    take_roles(
+        context, [&]() TWINMOE_INLINED { produce(context); },
+        [&]() TWINMOE_INLINED { consume(context); });
   }
 }
 

@@ -2,8 +2,35 @@
 #pragma once
 
 #include "marlin/hopper/kernel.cuh"
+#include "marlin/hopper/residency.h"
 
 namespace twinmoe::marlin::hopper {
+
+template <class T, class Codec>
+constexpr bool is_compiled(Tile tile) {
+  if (kOnFp8Cores<Codec>) return false;
+  if (std::is_same_v<Codec, FoldedInt4>) return !tile.narrow();
+  if (Codec::kScales == Scales::kNone) return std::is_same_v<Codec, Unquantized<T>>;
+  // Short groups stop at the middle tile, and E8M0 has no others.
+  const bool only_short = Codec::kScales == Scales::kE8M0 && scales_sums<T, Codec>();
+  return !only_short || tile.tokens <= kMiddleTile.tokens;
+}
+
+// Calls `body<Shape>()` with the compiled shape that is `chosen`.
+template <class T, class Codec, class Body>
+void with_tile(Tile chosen, Body body) {
+  const auto offer = [&]<Tile Shape>() {
+    if constexpr (is_compiled<T, Codec>(Shape)) {
+      if (chosen.tokens == Shape.tokens) return body.template operator()<Shape>(), true;
+    }
+    return false;
+  };
+  if (offer.template operator()<kNarrowTile>() || offer.template operator()<kMiddleTile>() ||
+      offer.template operator()<wide_tile(Codec::kBits)>()) {
+    return;
+  }
+  throw std::logic_error("chose a tile that is not compiled");
+}
 
 // Where a step's weights come from, and where in a stage they go.
 template <class Ctx>
@@ -32,41 +59,31 @@ void describe_steps(Arguments& arguments) {
 
 // As many stages as fit in `budget` bytes.
 template <class Ctx>
-SharedLayout lay_out_shared(const Arguments& arguments, int budget, int most_stages) {
-  const UngroupedSlots& ungrouped = arguments.ungrouped;
+SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int budget,
+                            int most_stages) {
+  const Projection& projection = arguments.projection;
   SharedLayout layout{};
   layout.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
-  layout.panels = arguments.projection.blocks.shape.capacity / kOctet * Ctx::kOctetBytes +
-                  Ctx::kTokenScaleBytes;
+  layout.panels =
+      projection.blocks.shape.capacity / kOctet * Ctx::kOctetBytes + Ctx::kTokenScaleBytes;
+  if (projection.gathers) layout.panels = Ctx::kDepth * kSquare * sizeof(int);
   layout.stage_bytes = round_up(layout.panels + Ctx::kPanels * layout.panel_bytes, Ctx::kAlignment);
-  layout.note_bytes = sizeof(Note) + Ctx::kTokens * sizeof(float);
-  const int table_bytes =
-      ungrouped.count ? SmallGrouping::table_bytes(ungrouped.routing.experts) : 0;
+  layout.note_bytes = Ctx::kNoteBytes;
   layout.team_bytes = budget;
-  for (layout.stages = most_stages;; --layout.stages) {
+  for (layout.stages = most_stages; layout.stages > 0; --layout.stages) {
     layout.part = SharedLayout::kNotes + (layout.stages + 1) * layout.note_bytes;
     layout.tables =
         layout.part + (arguments.teams > 1) * Ctx::kWarps * kLanes * sizeof(typename Ctx::Sums);
-    layout.ring = round_up(layout.tables + table_bytes, Ctx::kAlignment);
+    layout.token = round_up(layout.tables + table_bytes, 128);
+    layout.gathered = layout.token + projection.gathers * 2 * projection.matrix.columns;
+    layout.ring =
+        round_up(layout.gathered + projection.gathers * Ctx::kOctetBytes, Ctx::kAlignment);
     if (layout.bytes() <= budget) return layout;
   }
+  throw std::logic_error("no stage fits shared memory");
 }
 
 constexpr int kMinTeamSteps = 16;  // of a tile that is worth splitting
-
-struct Residency {
-  int blocks_per_sm, teams, shared_bytes;
-};
-
-inline Residency place_narrow(const gpu::Device& device, int64_t tiles, bool may_split) {
-  // One team cannot keep up with an SM's share of the memory, so few tiles get several each.
-  constexpr int kMost = kNarrowTile.blocks_per_sm;
-  static_assert(kMost == gpu::Device::kSlotsPerSm);
-  if (tiles <= device.sms && may_split) return {1, kMost, device.slot(1)};
-  // Only three fit, and so spread evenly. Fewer tiles leave room for the next kernel's instead.
-  const int blocks = ceil_div(tiles, device.sms) == 3 ? 3 : kMost;
-  return {blocks, 1, device.slot(blocks)};
-}
 
 // Shallow tiles go in runs that share their inputs, as long as many rounds remain to even out.
 template <class Ctx>
@@ -84,18 +101,30 @@ void plan_runs(Arguments& arguments, int row_tiles, int64_t tiles, int workers) 
   if (arguments.resident) stages -= stages % arguments.steps;
 }
 
+// All but the schedule and the layout.
+template <class Ctx>
+Arguments describe_gemm(const LayerProblem& problem, const Projection& projection) {
+  Arguments arguments{};
+  arguments.projection = projection;
+  arguments.batch_invariant = problem.batch_invariant;
+  describe_steps<Ctx>(arguments);
+  const int one_block_each = problem.routing.experts * projection.blocks.shape.capacity;
+  arguments.band = std::clamp(problem.likely_slots() / one_block_each, 1, 8);
+  // Weights that are read once should not push the inputs out of L2.
+  arguments.cache_policy =
+      problem.likely_slots() <= one_block_each ? ptx::kEvictFirst : ptx::kEvictNormally;
+  return arguments;
+}
+
 template <class Ctx>
 void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   const gpu::Device& device = launcher.device();
   const LayerProblem& problem = gemm.problem;
   const TileChoice& choice = gemm.workspace.choice;
-  Arguments arguments{};
-  arguments.projection = gemm.projection;
+  Arguments arguments = describe_gemm<Ctx>(problem, gemm.projection);
   arguments.ungrouped = gemm.ungrouped;
   arguments.partials = {gemm.workspace.partials, gemm.arrivals};
-  arguments.batch_invariant = problem.batch_invariant;
   arguments.early = gemm.early;
-  describe_steps<Ctx>(arguments);
 
   const int row_tiles = ceil_div(gemm.projection.matrix.rows, Ctx::kRows);
   const int64_t most_tiles = int64_t{gemm.workspace.max_blocks} * row_tiles;
@@ -108,17 +137,14 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight.
   const int most_stages = problem.grouped() ? kMaxStages : Ctx::kNarrow ? 3 : 4;
   const int team_bytes = residency.shared_bytes / residency.teams / 128 * 128;
-  arguments.layout = lay_out_shared<Ctx>(arguments, team_bytes, most_stages);
+  const int table_bytes =
+      gemm.ungrouped.count ? SmallGrouping::table_bytes(problem.routing.experts) : 0;
+  arguments.layout = lay_out_shared<Ctx>(arguments, table_bytes, team_bytes, most_stages);
   plan_runs<Ctx>(arguments, row_tiles, int64_t{gemm.workspace.likely_blocks} * row_tiles, workers);
   // The warps of a shared tile finish it in different workers, and could not quantize it together.
   arguments.splits =
       choice.splits && arguments.run == 1 && gemm.projection.quantizing == Quantizing::kNone;
 
-  const int one_block_each = problem.routing.experts * choice.blocks.capacity;
-  arguments.band = std::clamp(problem.likely_slots() / one_block_each, 1, 8);
-  // Weights that are read once should not push the inputs out of L2.
-  arguments.cache_policy =
-      problem.likely_slots() <= one_block_each ? ptx::kEvictFirst : ptx::kEvictNormally;
   const int shared_bytes = Ctx::kNarrow ? residency.shared_bytes : arguments.layout.bytes();
   launcher.launch<gemm_kernel<Ctx>>(workers, arguments.teams * Ctx::kThreads, shared_bytes,
                                     arguments);

@@ -2,45 +2,9 @@
 #pragma once
 
 #include "marlin/hopper/blocks.cuh"
-#include "marlin/hopper/copies.cuh"
-#include "marlin/hopper/schedule.cuh"
+#include "marlin/hopper/feeder.cuh"
 
 namespace twinmoe::marlin::hopper {
-
-template <class Ctx, class Grouping>
-__device__ __forceinline__ void write_note(const Ctx& context, const Grouping& grouping, Note& note,
-                                           RowBlock block, const Run& run) {
-  const unsigned thread = Ctx::loader_thread();
-  if (thread == 0) {
-    note.block = block;
-    note.row_tile = run.row_tile;
-    note.steps = run.end - run.begin;
-    note.sharers = run.sharers;
-  }
-#pragma unroll
-  for (int first = 0; first < Ctx::kTokens; first += Ctx::kLoaderThreads) {
-    const int token = first + thread;
-    if (context.projection.row_weights && token < block.count) {
-      grouping.copy_row_weight(block, token, note.row_weights() + token);
-    }
-  }
-  if (std::is_same_v<typename Ctx::Codec, Nvfp4> && thread < 4) {
-    const float* scales = context.matrix().global_scales_of(block.expert);
-    ptx::copy_float_async(&note.global_scales[thread / 2][thread % 2],
-                          scales + thread / 2 * kSquare + thread % 2);
-  }
-  __syncwarp();  // one lane arrives for all
-}
-
-// Calls `body` with the number of passes that `count` rows take, as a constant.
-template <class Ctx, int Passes = InputCopier<Ctx>::kMaxPasses, class Body>
-__device__ __forceinline__ void with_passes(int count, Body body) {
-  if constexpr (Passes > 1) {
-    if (count <= (Passes - 1) * InputCopier<Ctx>::kRowsAtOnce)
-      return with_passes<Ctx, Passes - 1>(count, body);
-  }
-  body(std::integral_constant<int, Passes>());
-}
 
 template <class Ctx, class Grouping>
 class Loader {
@@ -53,18 +17,19 @@ class Loader {
 
   // Fills the ring with weights, which it may do while the previous kernel still runs.
   __device__ __forceinline__ void start_weights() {
-    for (int round = 0, note = 0; started_ < stages(); ++round) {
+    int& started = feeder_.started;
+    for (int round = 0, note = 0; started < stages(); ++round) {
       Run run = schedule_[round];
       if (run.end == 0) return;
       const RowBlock block = grouping_.open(run.block, false);
-      for (int tiles = arguments_.run; tiles > 0 && started_ < stages(); --tiles, ++run.row_tile) {
+      for (int tiles = arguments_.run; tiles > 0 && started < stages(); --tiles, ++run.row_tile) {
         write_note(context_, grouping_, context_.note(note++), block, run);
         const PanelCopier<Ctx> weights(context_, block.expert, run.row_tile);
 #pragma unroll 1
-        for (int step = run.begin + context_.team; step < run.end && started_ < stages();
+        for (int step = run.begin + context_.team; step < run.end && started < stages();
              step += context_.teams()) {
-          step == arguments_.short_step ? weights.copy_short(step, started_++)
-                                        : weights.copy(step, started_++);
+          step == arguments_.short_step ? weights.copy_short(step, started++)
+                                        : weights.copy(step, started++);
         }
       }
     }
@@ -83,57 +48,24 @@ class Loader {
       int missing = arguments_.resident ? stages() : INT32_MAX;
       for (int tiles = arguments_.run; tiles > 0; --tiles, ++run.row_tile) {
         const PanelCopier<Ctx> weights(context_, block.expert, run.row_tile);
-        wait_for_room();
-        if (started_ == 0) write_note(context_, grouping_, context_.note(note_), block, run);
-        note_ = context_.next_note(note_);
-        with_passes<Ctx>(block.count, [&](auto passes) TWINMOE_INLINED {
-          copy_steps<passes()>(weights, inputs, run, missing > 0);
-        });
+        feeder_.wait_for_room(context_);
+        if (feeder_.started == 0)
+          write_note(context_, grouping_, context_.note(feeder_.note), block, run);
+        feeder_.copy_tile(context_, weights, inputs, run, block.count, missing > 0);
         missing -= arguments_.steps;
       }
     }
-
-    wait_for_room();
-    if (Ctx::loader_thread() == 0) context_.note(note_).block.count = 0;
-    if (context_.lane == 0) ptx::arrive(context_.full(position_.stage));
-    ptx::arrive_after_copies(context_.full(position_.stage));
+    feeder_.finish(context_);
   }
 
  private:
   __device__ int stages() const { return arguments_.layout.stages; }
 
-  __device__ __forceinline__ void wait_for_room() const {
-    ptx::wait(context_.empty(position_.stage), position_.lap ^ 1);  // at once, on the first lap
-  }
-
-  template <int Passes>
-  __device__ __forceinline__ void copy_steps(const PanelCopier<Ctx>& weights,
-                                             const InputCopier<Ctx>& inputs, const Run& run,
-                                             bool with_inputs) {
-#pragma unroll 1
-    for (int step = run.begin + context_.team;;) {
-      if (started_ > 0) [[unlikely]] {
-        --started_;
-      } else if (step == arguments_.short_step) [[unlikely]] {
-        weights.copy_short(step, position_.stage);
-      } else {
-        weights.copy(step, position_.stage);
-      }
-      if (with_inputs) inputs.template copy<Passes>(step, position_.stage);
-      ptx::arrive_after_copies(context_.full(position_.stage));
-      position_.advance(stages());
-      if ((step += context_.teams()) >= run.end) return;
-      wait_for_room();
-    }
-  }
-
   const Ctx& context_;
   const Arguments& arguments_;
   Grouping& grouping_;
   const Schedule<Ctx> schedule_;
-  RingPosition position_;
-  int note_ = 0;
-  int started_ = 0;  // steps that have their weights on the way, and still lack inputs
+  Feeder<Ctx> feeder_;
 };
 
 template <class Ctx>
@@ -154,8 +86,6 @@ __device__ __forceinline__ void produce(const Ctx& context) {
     if (!arguments.early) ptx::wait_for_previous_kernel();
     copy(grouping);
   }
-  ptx::commit_copies();
-  ptx::wait_for_copies<0>();
 }
 
 }  // namespace twinmoe::marlin::hopper

@@ -2,6 +2,7 @@
 // the same bits, and lets a warp run on without waiting for results.
 #pragma once
 
+#include "marlin/hopper/lone_token.cuh"
 #include "marlin/hopper/operands.cuh"
 #include "marlin/hopper/rescaling.cuh"
 
@@ -20,13 +21,21 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrow(const Ctx& contex
   using Weights = StageWeights<Ctx>;
   using T = typename Ctx::T;
   constexpr int kPerPiece = Weights::kPerPiece, kSpan = span_of(How);
-  const unsigned token = unsigned(context.lane) % 8, matrix = unsigned(context.lane) / 8;
+  const bool gathers = Octets == 1 && context.gathers();
+  const unsigned token = gathers ? context.warp : unsigned(context.lane) % 8;
+  const unsigned matrix = unsigned(context.lane) / 8;
   Rescaler<Ctx> rescaler;
 #pragma unroll 1
   for (int step = context.team; step < context.arguments.steps; step += context.teams()) {
     ptx::wait(context.full(position.stage), position.lap);
     Weights weights(context, position.stage);
     const char* row = context.inputs(position.stage) + token * 2 * kSquare;
+    if constexpr (Ctx::kMayGather) {
+      if (gathers) {
+        gather_token(context, step, position.stage);
+        row = context.shared + context.layout().gathered + token * 2 * kSquare;
+      }
+    }
     typename Ctx::Chunk piece;
     uint32_t inputs[Octets][4];
     SumFragment unscaled[Octets];

@@ -27,12 +27,8 @@ __device__ __forceinline__ void requantize_into(const Ctx& context, RowBlock blo
     }
 #pragma unroll
     for (int i = 0; i < AtOnce; ++i) {
-      const Spot spot{block.expert, block.first + token(i), chunk};
-      const Chunk values = HalfRows::widen_all<typename Ctx::T>(held[i]);
-      Largest largest;
-      largest.add(values);
-      if constexpr (Sink::kSharesScales) share_in_group(largest, kFp8GroupShift);
-      if (token(i) < count) sink.store(spot, sink.encode(spot, values, largest.value()));
+      quantize_chunk<typename Ctx::T>(sink, {block.expert, block.first + token(i), chunk}, held[i],
+                                      token(i) < count);
     }
   }
 }

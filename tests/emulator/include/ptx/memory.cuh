@@ -15,7 +15,10 @@ inline void prefetch_bulk(const void*, unsigned) {}
 
 inline void copy_async(void* shared, const void* global) { emulator::start_copy(shared, global); }
 
-inline void copy_float_async(float* shared, const float* global) { *shared = *global; }
+template <class T>
+void copy_value_async(T* shared, const T* global) {
+  *shared = *global;
+}
 
 inline void copy_async_if(bool wanted, void* shared, const void* global) {
   if (wanted) copy_async(shared, global);
@@ -37,7 +40,7 @@ void store_if(bool wanted, void* global, const uint32_t* words) {
   if (wanted) memcpy(global, words, Bytes);
 }
 
-inline int arrive(int* counter) { return (*counter)++; }
+inline int arrive(int* counter, int count = 1) { return atomicAdd(counter, count); }
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}
 inline void follow_previous_kernel() {}

@@ -1,0 +1,24 @@
+// Turns exceptions into the C ABI's messages.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace twinmoe {
+
+constexpr char kNoCuda[] =
+    "twinmoe was built without CUDA and cannot take GPU arrays; reinstall it with nvcc on PATH";
+
+template <class Body>
+const char* error_of(Body body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    thread_local std::string message;
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+}  // namespace twinmoe

@@ -1,0 +1,53 @@
+// Sizes the fused kernel's grid and pipeline for a problem and a device.
+#pragma once
+
+#include "expert_parallel/fused/kernel.cuh"
+#include "marlin/hopper/launch.cuh"
+
+namespace twinmoe::fused {
+
+// Both GEMMs run through one ring, whose stages must hold the larger's step.
+template <class Ctx>
+void share_ring(hopper::Arguments (&gemms)[2], int budget) {
+  hopper::SharedLayout ring{};
+  for (hopper::Arguments& gemm : gemms) {
+    gemm.layout = hopper::lay_out_shared<Ctx>(gemm, sizeof(int), budget, hopper::kMaxStages);
+    if (gemm.layout.panel_bytes > ring.panel_bytes) ring = gemm.layout;
+  }
+  for (hopper::Arguments& gemm : gemms) {
+    ring.panel_bytes = gemm.layout.panel_bytes;
+    gemm.layout = ring;
+  }
+}
+
+template <class Ctx>
+void launch_tile(const gpu::Launcher& launcher, const Stages& stages) {
+  const gpu::Device& device = launcher.device();
+  const FusedProblem& problem = stages.problem;
+  const int sms = problem.sms ? std::min(problem.sms, device.sms) : device.sms;
+  Arguments arguments{};
+  arguments.problem = problem;
+  arguments.grouping = stages.workspace.grouping;
+  for (int i = 0; i < 2; ++i) {
+    const Stage& stage = arguments.stages[i] = stages.gemms[i];
+    arguments.gemms[i] = hopper::describe_gemm<Ctx>(problem.layer, stage.projection);
+    Phase& phase = arguments.phases[i];
+    if (i == 0 || stage.quantizes || stage.conversion.target)
+      phase.chores = ceil_div(stage.projection.blocks.shape.capacity, Ctx::kChoreRows);
+    phase.tiles = ceil_div(stage.projection.matrix.rows, Ctx::kRows);
+    // A chore then has as long as a tile takes, before any worker comes to need it.
+    phase.lead = ceil_div(sms * Ctx::kWorkersPerSm, phase.tiles) + 1;
+  }
+  share_ring<Ctx>(arguments.gemms, device.shared_per_block / Ctx::kWorkersPerSm / 128 * 128);
+  launcher.launch<fused_kernel<Ctx>>(sms, Ctx::kWorkersPerSm * Ctx::kThreads,
+                                     device.shared_per_block, arguments);
+}
+
+template <class T, class Codec>
+void launch(const gpu::Launcher& launcher, const Stages& stages) {
+  hopper::with_tile<T, Codec>(stages.workspace.choice.tile, [&]<marlin::Tile Shape>() {
+    launch_tile<Context<T, Codec, Shape>>(launcher, stages);
+  });
+}
+
+}  // namespace twinmoe::fused

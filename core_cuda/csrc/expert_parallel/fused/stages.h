@@ -1,0 +1,28 @@
+// The layer's stages, noted down for one kernel to run.
+#pragma once
+
+#include "api/launch.cuh"
+#include "expert_parallel/fused/problem.h"
+#include "marlin/stages.h"
+
+namespace twinmoe::fused {
+
+// One GEMM, and what is done before it.
+struct Stage {
+  marlin::Projection projection;
+  DivideByInputScales calibration;  // if it has a target
+  bool quantizes;                   // its inputs, in place
+  Float16Rows conversion;           // if it has a target
+};
+
+struct Stages {
+  const FusedProblem& problem;
+  const marlin::Workspace& workspace;
+  Stage gemms[2];
+};
+
+// Defined in launch.cuh, and instantiated for each format in marlin/variants/fused/.
+template <class T, class Codec>
+void launch(const gpu::Launcher& launcher, const Stages& stages);
+
+}  // namespace twinmoe::fused

@@ -1,0 +1,58 @@
+#include "expert_parallel/sharing.h"
+
+#include "api/launch.cuh"
+
+namespace twinmoe::gpu {
+
+static_assert(sizeof(cudaIpcMemHandle_t) == TWINMOE_HANDLE_BYTES);
+
+void* allocate_shared(int device, int64_t bytes, char* handle) {
+  const Launcher current({device, nullptr});
+  void* address;
+  check(cudaMalloc(&address, bytes));
+  // Ranks of one process need no handle, so a system without IPC fails only when one is opened.
+  cudaIpcMemHandle_t made{};
+  if (cudaIpcGetMemHandle(&made, address) != cudaSuccess) cudaGetLastError();
+  memcpy(handle, &made, sizeof made);
+  return address;
+}
+
+void* open_shared(int device, const char* handle) {
+  const Launcher current({device, nullptr});
+  cudaIpcMemHandle_t given;
+  memcpy(&given, handle, sizeof given);
+  void* address;
+  check(cudaIpcOpenMemHandle(&address, given, cudaIpcMemLazyEnablePeerAccess));
+  return address;
+}
+
+void allow_access(int device, int owner) {
+  if (device == owner) return;
+  const Launcher current({device, nullptr});
+  const cudaError_t status = cudaDeviceEnablePeerAccess(owner, 0);
+  check(status == cudaErrorPeerAccessAlreadyEnabled ? (cudaGetLastError(), cudaSuccess) : status);
+}
+
+uint64_t* make_status(int device) {
+  const Launcher current({device, nullptr});
+  if (!current.has_wgmma()) {
+    throw std::runtime_error(
+        "the fused mode needs a Hopper GPU, and twinmoe built with 90a in TWINMOE_ARCHS");
+  }
+  void* word;
+  check(cudaHostAlloc(&word, sizeof(uint64_t), cudaHostAllocPortable | cudaHostAllocMapped));
+  return &(*static_cast<uint64_t*>(word) = 0);
+}
+
+void finish_work(int device) {
+  const Launcher current({device, nullptr});
+  check(cudaDeviceSynchronize());
+}
+
+void copy_now(int device, void* target, const void* source, int64_t bytes) {
+  const Launcher current({device, nullptr});
+  check(cudaMemcpy(target, source, bytes, cudaMemcpyDefault));
+  check(cudaStreamSynchronize(nullptr));  // a copy to the device returns before it lands
+}
+
+}  // namespace twinmoe::gpu

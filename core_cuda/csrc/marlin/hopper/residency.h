@@ -1,0 +1,14 @@
+// How a GEMM's thread blocks share an SM.
+#pragma once
+
+#include "api/launch.cuh"
+
+namespace twinmoe::marlin::hopper {
+
+struct Residency {
+  int blocks_per_sm, teams, shared_bytes;
+};
+
+Residency place_narrow(const gpu::Device& device, int64_t tiles, bool may_split);
+
+}  // namespace twinmoe::marlin::hopper

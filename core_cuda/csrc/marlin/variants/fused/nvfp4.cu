@@ -1,0 +1,3 @@
+#include "marlin/variants/fused/instantiate.cuh"
+
+TWINMOE_INSTANTIATE_FUSED(Nvfp4)

@@ -1,0 +1,41 @@
+// Ordering between thread blocks that wait for each other, and between GPUs.
+#pragma once
+
+#include <cstdint>
+
+namespace twinmoe::ptx {
+
+// What came before a release is visible after the acquire that sees its value, on any GPU.
+__device__ __forceinline__ void release_to_system(uint64_t& word, uint64_t value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(&word), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ uint64_t acquire_from_system(const uint64_t& word) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&word) : "memory");
+  return value;
+}
+
+// Likewise on this GPU.
+__device__ __forceinline__ void release_add(unsigned& counter, unsigned count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(&counter), "r"(count) : "memory");
+}
+
+__device__ __forceinline__ unsigned acquire(const unsigned& counter) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&counter) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Between two looks at a word.
+__device__ __forceinline__ void pause() { asm volatile("nanosleep.u32 64;"); }
+
+__device__ __forceinline__ void trap() { asm volatile("trap;"); }
+
+}  // namespace twinmoe::ptx

@@ -1,0 +1,62 @@
+"""The op of the fused mode of expert parallelism."""
+
+from twinmoe._declare import declare
+from twinmoe._formats import MAX_EXPERTS
+from twinmoe._ops.exchange import MAX_TOKENS, check_padding
+from twinmoe._ops.layer import (
+    EXPERT_LABELS,
+    ExpertArrays,
+    ExpertOptions,
+    check_experts,
+    check_routing,
+)
+from twinmoe._specs import ACTIVATION_DTYPES, Spec, check_array, check_range
+
+FORMATS = "nvfp4", "int4"
+MAX_RANKS = 32
+MAX_SLOTS = 2**22  # of all ranks
+
+
+def check_format(format: str, act_order: bool) -> None:
+    if format not in FORMATS or act_order:
+        given = "act-order" if act_order else repr(format)
+        raise ValueError(
+            f"mode='fused' takes experts in {' or '.join(FORMATS)} without act-order, not "
+            f"{given}; the other modes take any"
+        )
+
+
+def check_room(world: int, experts_each: int, top_k: int, max_tokens: int) -> None:
+    check_range("the number of ranks", world, 1, MAX_RANKS)
+    check_range("the number of all ranks' experts", world * experts_each, 1, MAX_EXPERTS)
+    check_range("max_tokens", max_tokens, 1, min(MAX_SLOTS // (world * top_k), MAX_TOKENS))
+
+
+@declare(results=("y",), mapped=(), labels=EXPERT_LABELS, meets_ranks=True)
+def fused_moe(
+    x: Spec,
+    ids: Spec,
+    weights: Spec,
+    padding: Spec | None,
+    addend: Spec | None,
+    traced_rank: Spec | None,
+    arrays: ExpertArrays,
+    options: ExpertOptions,
+    buffer: int,
+    rank: int,
+    world: int,
+    max_tokens: int,
+) -> tuple[Spec]:
+    """`moe` over the experts of all the ranks that have joined the buffer of this number."""
+    experts = check_experts(arrays, options)
+    check_format(options.format, arrays.up_order is not None)
+    check_array("x", x, ("T", options.hidden_size), ACTIVATION_DTYPES)
+    check_routing(x.shape[0], ids, weights)
+    check_padding(x.shape[0], padding)
+    check_room(world, experts, ids.shape[1], max_tokens)
+    check_range("the number of tokens", x.shape[0], 0, max_tokens)
+    if addend is not None:
+        check_array("addend", addend, x.shape, (x.dtype,))
+    if traced_rank is not None:
+        check_array("rank", traced_rank, (), ("int32",))
+    return (x,)
