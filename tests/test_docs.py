@@ -90,8 +90,11 @@ def test_example_with_the_real_model(workplace, device, capsys, page, code):
     assert ("Paris" in capsys.readouterr().out) == ("France" in code)
 
 
-def test_the_torchrun_example(workplace):
-    (code,) = (code for *_, code in find_blocks("python") if "init_process_group" in code)
+@pytest.mark.parametrize(
+    "code",
+    [pytest.param(c, id=p.name) for p, _, c in find_blocks("python") if "init_process_group" in c],
+)
+def test_torchrun_example(workplace, code):
     (workplace / "example.py").write_text(code)
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
