@@ -48,9 +48,9 @@ def test_public_names():
     functions |= {"from_pretrained", "save_block"}
     functions |= {"nvfp4_quantize", "nvfp4_dequantize", "moe_batched"}
     functions |= {"masked_act_quant", "masked_quant", "masked_silu_mul"}
-    functions |= {"expert_parallel_moe", "dispatch", "combine"}
+    functions |= {"expert_parallel_moe", "dispatch", "combine", "fused_buffer"}
     functions |= {"group_tokens", "grouped_matmul", "combine_tokens"}
-    classes = {"Block", "Dispatched", "Experts", "MoeBlock", "Router", "Weight"}
+    classes = {"Block", "Dispatched", "Experts", "FusedBuffer", "MoeBlock", "Router", "Weight"}
     public = {name for name in vars(tm) if not name.startswith("_")}
     assert public == set(tm.__all__) == functions | classes
 

@@ -120,8 +120,10 @@ def test_state_is_what_the_checkpoint_held(tmp_path):
     assert not state
 
 
-def test_the_layout_has_its_version(tmp_path):
+def test_the_layout_has_its_version(tmp_path, monkeypatch):
     """If packing has changed, raise LAYOUT_VERSION and record the new digest."""
+    # The arrays carry their order, so which one the loader picks within a group is no part of it.
+    monkeypatch.setattr("twinmoe._checkpoints.experts.spread_over_banks", lambda order, _: order)
     digest = hashlib.sha256()
     for dialect in "plain", "gptq-order", "gptq-int8-orders", "ct-nvfp4", "ct-mxfp4", "fp8":
         module = load_module(tmp_path / dialect, dialect, hidden=256, biased=True)

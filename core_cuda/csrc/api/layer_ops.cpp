@@ -49,7 +49,8 @@ void run_layer(const Call& call, Runner& run, LayerProblem& problem) {
   const Array ids = call.optional_array("ids"), weights = call.optional_array("weights");
   const int top_k = problem.routing.top_k = ids.shape ? ids.shape[1] : 1;
   const int64_t tokens = x.shape[0];
-  const int64_t pass = kMaxPassSlots / top_k;
+  // A gate apart from up doubles the global scales, for which shorter passes leave room.
+  const int64_t pass = kMaxPassSlots / problem.up.stack / top_k;
   problem.routed = problem.weighted = ids.shape != nullptr;
   problem.dtype = x.dtype;
   problem.batch_invariant = call.number("batch_invariant") != 0;
