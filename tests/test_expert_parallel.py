@@ -100,18 +100,22 @@ def test_no_token_is_dropped(backend, mode, weight_inputs, batch_invariant):
     assert_near(y, layer.expected(*inputs))
 
 
-@kernels
-@each_mode
-def test_padding_reaches_nothing(backend, mode):
+def padded_case():
+    """Experts, nine tokens with NaN wherever nothing may be read, their padding and the result."""
     layer = random_layer(4, 80, 48)
     x, ids, weights = layer.inputs(9, 2)
     ids[0], ids[5, 0], ids[6, 1] = -1, 4, 2**31 - 1
     padding = np.isin(np.arange(9), (2, 8))
     want = layer.expected(x, np.where(padding[:, None], -1, ids), weights)
     x[[0, 2, 8]], weights[padding], weights[(ids < 0) | (ids > 3)] = np.nan, np.nan, np.nan
-    assert_near(
-        run(backend, layer.experts, (x, ids, weights), (4, 5), mode, padding, max_tokens=7), want
-    )
+    return layer.experts, (x, ids, weights), padding, want
+
+
+@kernels
+@each_mode
+def test_padding_reaches_nothing(backend, mode):
+    experts, inputs, padding, want = padded_case()
+    assert_near(run(backend, experts, inputs, (4, 5), mode, padding, max_tokens=7), want)
 
 
 @every_kernel

@@ -11,7 +11,7 @@ import test_expert_parallel
 from fused_ranks import FusedRanks, each_kind
 from harness import HOST, assert_close, assert_same_bits
 from layers import INT4, INT4_ASYM, LOADS, NVFP4, Scheme, full_block, random_layer
-from test_expert_parallel import each_mode, own_rows
+from test_expert_parallel import each_mode, own_rows, padded_case
 from test_quantized_activations import calibrate
 from threaded_ranks import shard
 from twinmoe import _expert_parallel
@@ -156,15 +156,10 @@ def test_no_token_is_dropped(kind):
 
 @each_kind
 def test_padding_reaches_nothing(kind):
-    layer = random_layer(4, 80, 48)
-    x, ids, weights = layer.inputs(9, 2)
-    ids[0], ids[5, 0], ids[6, 1] = -1, 4, 2**31 - 1
-    padding = np.isin(np.arange(9), (2, 8))
-    want = layer.expected(x, np.where(padding[:, None], -1, ids), weights)
-    x[[0, 2, 8]], weights[padding], weights[(ids < 0) | (ids > 3)] = np.nan, np.nan, np.nan
-    ranks = FusedRanks(kind, 2, layer.experts, 2, 300)
+    experts, inputs, padding, want = padded_case()
+    ranks = FusedRanks(kind, 2, experts, 2, 300)
     for max_tokens in 5, None:
-        assert_close(ranks.run((x, ids, weights), (4, 5), padding, max_tokens=max_tokens), want)
+        assert_close(ranks.run(inputs, (4, 5), padding, max_tokens=max_tokens), want)
 
 
 @each_kind
