@@ -1,7 +1,7 @@
 """Random layers, made in stored form so that the oracle's weights owe nothing to twinmoe."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -260,3 +260,9 @@ def random_dense(rows, columns, scheme=INT4, seed=0, *, bias=None, act_order=Fal
     rng, shape = np.random.default_rng(seed), (1, rows, columns)
     stored = random_matrix(rng, shape, scheme, columns**-0.5)
     return Dense(scheme, _with_extras(rng, stored, shape, bias, act_order))
+
+
+def calibrate(layer, first=300.0):
+    count = layer.experts.num_experts
+    scales = np.stack([np.full(count, first), np.geomspace(0.7, 150, count)], 1).astype(np.float32)
+    return replace(layer.experts, _input_scales=scales)

@@ -15,7 +15,7 @@ from bench import cases, contenders, jobs, links, report, runner, timing, worklo
 from bench.cases import CASES, Case, Settings
 from bench.kernels import batched, exchange, masked
 from bench.kernels import runner as kernel_runner
-from bench.kernels.cases import PARTS, BatchedCase, ExchangeCase, FusedCase, MaskedCase
+from bench.kernels.cases import PARTS, BatchedCase, BlockCase, ExchangeCase, FusedCase, MaskedCase
 from bench.layers import vllm_ops
 from bench.results import Results, Row
 from bench.traffic import MODES, Exchange
@@ -61,6 +61,8 @@ def shrunk(case):
     if isinstance(case, BatchedCase):
         layer = replace(SMALL, experts=4, top_k=min(case.layer.top_k, 2))
         return replace(case, sizes=(9, 40), layer=layer, tokens=9)
+    if isinstance(case, BlockCase):
+        return replace(case, sizes=(9, 10), layer=SMALL, shared=min(case.shared, 128))
     if isinstance(case, ExchangeCase):
         return replace(case, sizes=(2, 33), exchange=replace(case.exchange, layer=SMALL))
     if isinstance(case, FusedCase):

@@ -7,8 +7,7 @@ import pytest
 
 import quantizing_oracle
 from harness import assert_close, assert_same_bits, every_kernel, only
-from layers import INT4_ASYM, KERNELS, NVFP4, full_block, random_layer
-from test_quantized_activations import calibrate
+from layers import INT4_ASYM, KERNELS, NVFP4, calibrate, full_block, random_layer
 from threaded_ranks import run_ranks, shard
 from twinmoe import _expert_parallel, _layer
 from twinmoe._expert_parallel import Options

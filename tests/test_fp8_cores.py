@@ -4,6 +4,7 @@ Their sums have 14 bits, which in the first GEMM would tip many codes of the sec
 So most tokens here have one value in each group: the first GEMM is exact, and the second is dense.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,15 +12,15 @@ import pytest
 
 import oracle
 import quantizing_oracle
-from harness import assert_same_bits, each_dtype, only
-from layers import LOADS, Scheme, random_layer
+from harness import assert_close, assert_same_bits, each_dtype, only
+from layers import LOADS, MXFP4, Scheme, random_layer
 from test_batched import as_batches
 from test_expert_parallel import each_mode
 from test_expert_parallel import run as run_on_ranks
 from test_quantized_activations import check_certain
 
 INT4 = Scheme("int4", 128)
-SCHEMES = [INT4, Scheme("int4_asym", 128, "float16"), Scheme("fp8", None, "float32")]
+SCHEMES = [INT4, Scheme("int4_asym", 128, "float16"), Scheme("fp8", None, "float32"), MXFP4]
 
 check = partial(check_certain, activations="fp8")
 on_hopper = only("guarded", "emulated-hopper")
@@ -37,7 +38,8 @@ def thin_out(x):
 
 def run(backend, layer, x, ids, weights, **options):
     """Adds tokens without experts, which raise the mean load that chooses the tile."""
-    more = [(0, max(0, 192 * len(layer.values[1]) - len(x))), (0, 0)]
+    mean = 384 if layer.scheme == MXFP4 else 192
+    more = [(0, max(0, mean * len(layer.values[1]) - len(x))), (0, 0)]
     x, ids, weights = np.pad(x, more), np.pad(ids, more, constant_values=-1), np.pad(weights, more)
     y = backend.moe(x, layer.experts, ids, weights, activations="fp8", **options)
     return y[: len(y) - more[0][1]]
@@ -96,6 +98,35 @@ def test_these_batches_take_the_cores_unless_invariant(backend, scheme):
     invariant = run(backend, layer, *inputs, batch_invariant=True)
     check(invariant, layer, inputs)
     assert oracle.relative_error(run(backend, layer, *inputs), invariant.astype(float)) > 0.008
+
+
+@on_hopper
+@pytest.mark.parametrize("steps", [(0, 20), (20, 0), (-60, 0), (0, -60)], ids=str)
+def test_uneven_mxfp4_scales(backend, steps):
+    """They go into the weights, relative to their row's largest so far."""
+    plain = random_layer(1, 128, 464, MXFP4)
+    gate, up, down = plain.stored
+    by_row = np.arange(128)[:, None] % 5 * -4
+    scales = down.scales + np.linspace(*steps, down.scales.shape[-1]).astype(int) + by_row
+    layer = replace(plain, stored=(gate, up, down._replace(scales=scales.astype(np.uint8))))
+    x, ids, weights = layer.inputs(24, 1)
+    y = run(backend, layer, thin_out(x), ids, weights)
+    want, certain = quantizing_oracle.moe(layer, thin_out(x), ids, weights, "fp8")
+    even = (2.0**-by_row.T).astype(y.dtype)
+    assert_close((y * even)[certain], (want * even.astype(float))[certain])
+
+
+@on_hopper
+def test_a_broken_mxfp4_scale_is_not_hidden(backend):
+    plain = random_layer(1, 128, 464, MXFP4)
+    gate, up, down = plain.stored
+    scales = down.scales.copy()
+    scales[0, 5, 6] = 255
+    with np.errstate(invalid="ignore", over="ignore"):
+        layer = replace(plain, stored=(gate, up, down._replace(scales=scales)))
+        x, ids, weights = layer.inputs(24, 1)
+        y = run(backend, layer, (x / 256).astype(x.dtype), ids, weights)
+    assert (np.isfinite(y.astype(np.float32)) == (np.arange(128) != 5)).all()
 
 
 @on_hopper

@@ -10,9 +10,8 @@ import oracle
 import test_expert_parallel
 from fused_ranks import FusedRanks, each_kind
 from harness import HOST, assert_close, assert_same_bits
-from layers import INT4, INT4_ASYM, LOADS, NVFP4, Scheme, full_block, random_layer
+from layers import INT4, INT4_ASYM, LOADS, NVFP4, Scheme, calibrate, full_block, random_layer
 from test_expert_parallel import each_mode, own_rows, padded_case
-from test_quantized_activations import calibrate
 from threaded_ranks import shard
 from twinmoe import _expert_parallel
 

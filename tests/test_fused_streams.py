@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+import quantizing_oracle
 import twinmoe.torch as tm
 from bench.kernels.stream_ranks import StreamRanks
-from harness import Torch, assert_close, tree_map
-from layers import INT4, NVFP4, random_layer
-from test_quantized_activations import calibrate
-from torch_cases import assert_same
+from harness import Torch, assert_close, assert_same_bits, tree_map
+from layers import INT4, NVFP4, calibrate, random_layer
+from test_expert_parallel import run
+from twinmoe._expert_parallel.terms import MODES
 
 pytestmark = pytest.mark.gpu
 
@@ -40,7 +41,8 @@ def changing_routing(step, world, max_tokens, experts, top_k):
 )
 def test_a_thousand_changing_steps(world, scheme, activations, max_tokens):
     layer = random_layer(16, 528, 272, scheme)
-    experts = put(calibrate(layer) if activations else layer.experts)
+    on_host = calibrate(layer) if activations else layer.experts
+    experts = put(on_host)
     x, _, weights = put(layer.inputs(world * max_tokens + STEPS, 4))
     steps = []
     for step in range(STEPS):
@@ -60,12 +62,24 @@ def test_a_thousand_changing_steps(world, scheme, activations, max_tokens):
     torch.cuda.synchronize()
     ranks.buffer.check()
 
-    for step, ((_, x, ids, weights), parts) in enumerate(zip(steps, results, strict=True)):
-        y, get = torch.cat(parts), Torch("cuda").get
+    backend = Torch("cuda")
+    for step, ((counts, *inputs), parts) in enumerate(zip(steps, results, strict=True)):
+        y, inputs = backend.get(torch.cat(parts)), [*map(backend.get, inputs)]
         if step % 50:
-            assert_same(y, tm.moe(x, experts, ids, weights, activations, batch_invariant=True))
-        elif not activations:
-            assert_close(get(y), layer.expected(get(x), get(ids), get(weights)))
+            mode, options = (
+                MODES[step // 3 % 3],
+                {"activations": activations, "batch_invariant": True},
+            )
+            assert_same_bits(
+                y, run(backend, on_host, inputs, counts, mode, max_tokens=max_tokens, **options)
+            )
+        if step % 25 == 0 or max_tokens < 10:
+            want, certain = layer.expected(*inputs), slice(None)
+            if activations:
+                want, certain = quantizing_oracle.moe(
+                    layer, *inputs, activations, on_host._input_scales
+                )
+            assert_close(y[certain], want[certain])
 
 
 def test_one_sender_repeats_exactly():

@@ -64,7 +64,7 @@ def test_eager_calls_are_planned_once(monkeypatch):
     planned, plan = [], Op.plan
     monkeypatch.setattr(Op, "plan", lambda op, *args: planned.append(op.name) or plan(op, *args))
     tm.moe_block(x, block)
-    assert set(planned) == {"route", "moe"}
+    assert set(planned) == {"moe_block"}
     planned.clear()
     tm.moe_block(make_tokens(11, seed=2)[0], make_block(1))
     assert not planned
@@ -90,10 +90,7 @@ def test_export_round_trip(device):
 
 def test_one_device_lowers_to_bare_calls():
     text = lowered(moe_block, make_block(), make_tokens(5)[0])
-    assert sorted(re.findall(r"custom_call @(\w+)", text)) == [
-        *["twinmoe_moe"] * 2,
-        "twinmoe_route",
-    ]
+    assert re.findall(r"custom_call @(\w+)", text) == ["twinmoe_moe"]
 
 
 @pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None), (None, 0, None), (1, None, 2)])

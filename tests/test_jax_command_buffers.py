@@ -33,7 +33,8 @@ def custom_calls_recorded(thunks):
 def test_calls_are_recorded_in_a_command_buffer(tmp_path):
     with jax.default_device(jax.devices("cuda")[0]):
         options = RECORD_EVERYTHING | {"xla_dump_to": str(tmp_path)}
-        jax.jit(moe_block).lower(make_block(), make_tokens(5)[0]).compile(options)
+        thrice = jax.jit(lambda b, x: moe_block(b, moe_block(b, moe_block(b, x))))
+        thrice.lower(make_block(), make_tokens(5)[0]).compile(options)
     dumps = list(tmp_path.glob("*thunk_sequence_after_thunk_passes*"))
     assert dumps, f"no command buffer was formed: {[path.name for path in tmp_path.iterdir()]}"
     thunks = dumps[0].read_text()

@@ -11,10 +11,9 @@ from jax import P
 
 import twinmoe.jax as tm
 from harness import HOST, assert_close, assert_same_bits, make_backend, tree_map
-from layers import NVFP4, full_block, random_layer
+from layers import NVFP4, calibrate, full_block, random_layer
 from processes import Ranks, find_address, start_jax
 from test_expert_parallel import each_mode, run
-from test_quantized_activations import calibrate
 
 LAYER = random_layer(8, 80, 48, NVFP4, bias="float32", act_order="all")
 

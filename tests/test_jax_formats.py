@@ -142,4 +142,4 @@ def test_quantizing_per_shard_and_under_vmap(mesh, format):  # noqa: F811
 def test_a_gated_shared_expert_lowers_to_bare_calls():
     text = lowered(moe_block, full_block(E, H, INTERMEDIATE), make_tokens(5)[0])
     calls = sorted(re.findall(r"custom_call @(\w+)", text))
-    assert calls == ["twinmoe_moe"] * 2 + ["twinmoe_route"] * 2
+    assert calls == ["twinmoe_moe"]

@@ -9,10 +9,9 @@ from jax import P
 
 import twinmoe.jax as tm
 from harness import HOST, assert_same_bits, tree_map
-from layers import NVFP4, random_layer
+from layers import NVFP4, calibrate, random_layer
 from processes import Ranks, find_address, start_jax
 from test_jax_expert_parallel import call, make_mesh, place, sharded
-from test_quantized_activations import calibrate
 
 
 def arguments_of(tokens, seed=0):

@@ -248,4 +248,4 @@ def test_context_mesh_of_one_axis(kind, size):
 def test_explicit_axes_need_no_callback():
     x = put(make_tokens(16)[0], make_mesh((EXPLICIT, EXPLICIT)), "ep")
     calls = re.findall(r"custom_call @(\w+)", lowered(moe_block, make_block(), x))
-    assert set(calls) == {"twinmoe_moe", "twinmoe_route"}
+    assert set(calls) == {"twinmoe_moe"}

@@ -8,17 +8,11 @@ import pytest
 import oracle
 import quantizing_oracle
 from harness import assert_close, assert_same_bits, each_dtype, every_kernel, only
-from layers import KERNELS, LOADS, NVFP4, UNQUANTIZED, random_layer
+from layers import KERNELS, LOADS, NVFP4, UNQUANTIZED, calibrate, random_layer
 from test_batched import as_batches
 from twinmoe import Block, Router
 
 each_recipe = pytest.mark.parametrize("activations", ["fp8", "nvfp4"])
-
-
-def calibrate(layer, first=300.0):
-    count = layer.experts.num_experts
-    scales = np.stack([np.full(count, first), np.geomspace(0.7, 150, count)], 1).astype(np.float32)
-    return replace(layer.experts, _input_scales=scales)
 
 
 def check_certain(y, layer, inputs, activations, input_scales=None):

@@ -12,6 +12,7 @@ import test_expert_parallel
 import test_fp8_cores
 import test_masked
 import test_nvfp4
+import test_overlap
 import test_quantized_activations
 import test_stages
 from fused_ranks import FusedRanks
@@ -103,6 +104,11 @@ def test_block(backend, gated):
         check_block(backend, INT4_ASYM, "bfloat16", tokens, gated)
 
 
+@pytest.mark.parametrize("act_order", [None, "apart"])
+def test_clusters(backend, act_order):
+    test_overlap.check_cluster(backend, act_order)
+
+
 def test_passes_over_rows(backend):
     for dtype in "bfloat16", "float32":
         test_nvfp4.test_matches_the_recipe(backend, dtype, np.float32([3]))
@@ -113,7 +119,9 @@ def test_passes_over_rows(backend):
 def test_batches_and_quantized_activations(backend):
     for options in test_batched.OPTIONS:
         test_batched.test_options(backend, options, "bfloat16")
-    test_batched.test_any_hint_is_safe(backend, 50)
+    for hint in 50, None:
+        test_batched.test_any_hint_is_safe(backend, hint)
+    test_batched.test_idle_passes_spoil_nothing(backend, (30, 1))
     test_quantized_activations.test_options(backend, "fp8", "bfloat16")
     test_quantized_activations.test_calibrated_scales(backend, "float16", 7)
     test_quantized_activations.test_teams_quantize_their_outputs_once(backend)

@@ -202,6 +202,21 @@ def test_linear_scratch_bound(scheme):
         assert 0 <= plan.scratch.shape[0] <= orders * tokens * columns * 2 + 64 * 2**20, case
 
 
+@pytest.mark.parametrize("tokens", [0, 1, 16, 17, 4096, 2**17])
+def test_block_scratch_bound(tokens):
+    """Beyond a few tokens its parts take turns with one scratch, and add only what they pass on."""
+    (arrays, options), (shared, _) = (
+        expert_arguments(n, 7168, 2048, INT4, 0, False) for n in (384, 1)
+    )
+    x, router, gate = (Spec((rows, 7168), "bfloat16") for rows in (tokens, 384, 1))
+    plan = _ops.moe_block.plan(
+        [x, router, None, None, *arrays, *shared, gate],
+        (8, "sigmoid", 1, 1, "top2", True, 1.0, *options, *options),
+    )
+    bound = tokens * 8 * (7168 + 2048) * 2 + 64 * 2**20 * (1 + (tokens <= 16))
+    assert plan.scratch.shape[0] <= bound + tokens * (2 * 7168 + 9 * 8)
+
+
 def test_router_scratch_bound():
     for tokens, experts in itertools.product((0, 1, 4096, 2**20, 2**24), (1, 8, 384, 4096)):
         operands = Spec((tokens, 7168), "bfloat16"), Spec((experts, 7168), "float32"), None, None

@@ -72,6 +72,7 @@ def test_opcheck(device, name):
         x, dense = make_inputs(device)[0], make_weights(device, experts=1)[0][0]
         for block in make_block(device), make_full_block(device):
             tm.moe_block(x, block)
+            tm.moe(x, block.experts, *tm.route(x, block.router))
             tm.dequantize(block.experts)
         for weight in make_dense(device), tm.quantize_weight(dense, "nvfp4"):
             tm.linear(x, weight)

@@ -11,10 +11,9 @@ import torch.distributed as dist
 
 import twinmoe.torch as tm
 from harness import Torch, assert_close, tree_map
-from layers import NVFP4, full_block, random_layer
+from layers import NVFP4, calibrate, full_block, random_layer
 from processes import Ranks
 from test_expert_parallel import each_mode, own_rows
-from test_quantized_activations import calibrate
 from threaded_ranks import shard
 from torch_cases import assert_same
 

@@ -88,6 +88,38 @@ class BatchedCase(KernelCase):
 
 
 @dataclass(frozen=True)
+class BlockCase(KernelCase):
+    """`moe_block`, and `moe` on the routing that it finds. The shared expert has the same format.
+
+    Attributes:
+        shared: the shared expert's intermediate size, or 0.
+        groups: of a sigmoid router, and how many of them it keeps. None is for softmax.
+    """
+
+    module, axis = "block", "tokens"
+
+    layer: Case
+    shared: int
+    groups: tuple[int, int] | None = None
+    gated: bool = False
+
+    @property
+    def contenders(self) -> tuple[str, ...]:
+        return "moe", "route", "twinmoe"
+
+    @property
+    def shared_layer(self) -> Case:
+        return replace(self.layer, experts=1, top_k=1, intermediate=self.shared)
+
+    def floor_us(self, size: int) -> float:
+        return self.layer.expected_floor_us(size) + self.shared_layer.floor_us(size, 1)
+
+    def targets_us(self, times: Mapping[str, Sequence[float]]) -> list[float]:
+        floors = (self.shared_layer.floor_us(size, 1) for size in self.sizes)
+        return [time + floor + 6 for time, floor in zip(times["moe"], floors, strict=False)]
+
+
+@dataclass(frozen=True)
 class ExchangeCase(KernelCase):
     """One rank's packing and unpacking, both ways. "dispatch" is the first half alone."""
 
@@ -144,6 +176,17 @@ PARTS: dict[str, list[KernelCase]] = {
         BatchedCase("moe_batched qwen3-30b-int4 512 tokens", _MAX_TOKENS, _QWEN, 512),
         BatchedCase("moe_batched qwen3-30b-int4 2048 tokens", _MAX_TOKENS, _QWEN, 2048),
         BatchedCase("moe_batched kimi-k2-int4 48 experts 256 rows", _MAX_TOKENS, _KIMI_SHARE, 256),
+    ],
+    "block": [
+        BlockCase(f"moe_block {name}", (1,), CASES[name], shared, groups, gated)
+        for name, shared, groups, gated in (
+            ("qwen3-30b-int4", 0, None, False),
+            ("kimi-k2-int4", 2048, (1, 1), False),
+            ("glm-5-nvfp4", 2048, (1, 1), False),
+            ("deepseek-v3-tp8-awq", 256, (8, 4), False),
+            ("mixtral-awq", 0, None, False),
+            ("qwen1.5-moe-int4", 5632, None, True),
+        )
     ],
     "exchange": [
         ExchangeCase(

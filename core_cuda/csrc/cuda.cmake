@@ -52,5 +52,6 @@ if(NOT TWINMOE_FORMATS STREQUAL all)
   set_source_files_properties(${filtered_out} PROPERTIES COMPILE_DEFINITIONS TWINMOE_FILTERED_OUT)
 endif()
 
+set_target_properties(twinmoe PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_link_libraries(twinmoe PRIVATE kernels)
 target_compile_definitions(twinmoe PRIVATE TWINMOE_CUDA_ARCHITECTURES="${arch_names}")

@@ -1,10 +1,10 @@
 """Turns a shape rule into an op that both frontends can bind."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 from twinmoe import _native
 from twinmoe._specs import Spec
@@ -86,21 +86,32 @@ OPS: dict[str, Op] = {}
 
 
 def _flatten(rule: Rule) -> tuple[Rule, dict[str, Any]]:
-    """Spreads each NamedTuple of arguments, which several ops may share, into its fields."""
+    """Spreads each NamedTuple of arguments, which several ops may share, into its fields.
+
+    All but the last word of its name goes before theirs. One that may be None has optional fields.
+    """
     given = {name: p.annotation for name, p in inspect.signature(rule).parameters.items()}
-    groups = {name: t for name, t in given.items() if t is not Spec and hasattr(t, "_fields")}
+    optional = {name: get_args(t)[0] for name, t in given.items() if type(None) in get_args(t)}
+    kinds = given | optional
+    groups = {name: t for name, t in kinds.items() if t is not Spec and hasattr(t, "_fields")}
     types: dict[str, Any] = {}
     for name, kind in given.items():
-        types |= kind.__annotations__ if name in groups else {name: kind}
+        if name not in groups:
+            types[name] = kind
+            continue
+        scope = "".join(name.rpartition("_")[:2])
+        for field, field_kind in groups[name].__annotations__.items():
+            types[scope + field] = field_kind | None if name in optional else field_kind
+
+    def take(name: str, rest: Iterator[Any]) -> Any:
+        if name not in groups:
+            return next(rest)
+        group = groups[name](*islice(rest, len(groups[name]._fields)))
+        return None if name in optional and all(field is None for field in group) else group
 
     def flat(*arguments: Any) -> tuple[Spec, ...]:
         rest = iter(arguments)
-        return rule(
-            *(
-                kind(*islice(rest, len(kind._fields))) if name in groups else next(rest)
-                for name, kind in given.items()
-            )
-        )
+        return rule(*(take(name, rest) for name in given))
 
     return flat, types
 

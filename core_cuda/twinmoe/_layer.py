@@ -5,22 +5,26 @@ from twinmoe._declare import Call, Option
 from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_type
 from twinmoe._weights import Array, Block, Experts, Router, Weight
 
+Arguments = tuple[tuple[Array | None, ...], tuple[Option, ...]]
+
+
+def router_arguments(router: Router[Array]) -> Arguments[Array]:
+    """Those of `_ops.block.RouterArrays` and `RouterOptions`."""
+    check_type("router", router, Router)
+    return (router.weight, router.bias, router.selection_bias), (
+        router.top_k,
+        router.scoring,
+        router.num_groups,
+        router.top_groups,
+        router.group_scoring,
+        router.renormalize,
+        router.scaling_factor,
+    )
+
 
 def route(call: Call[Array], x: Array, router: Router[Array]) -> tuple[Array, Array]:
-    check_type("router", router, Router)
-    ids, weights = call(
-        _ops.route,
-        (x, router.weight, router.bias, router.selection_bias),
-        (
-            router.top_k,
-            router.scoring,
-            router.num_groups,
-            router.top_groups,
-            router.group_scoring,
-            router.renormalize,
-            router.scaling_factor,
-        ),
-    )
+    arrays, options = router_arguments(router)
+    ids, weights = call(_ops.route, (x, *arrays), options)
     return ids, weights
 
 
@@ -30,7 +34,7 @@ def expert_arguments(
     batch_invariant: bool,
     x_quantized: bool = False,
     fill: float | None = None,
-) -> tuple[tuple[Array | None, ...], tuple[Option, ...]]:
+) -> Arguments[Array]:
     """Those of `_ops.layer.ExpertArrays` and `ExpertOptions`."""
     check_type("experts", experts, Experts)
     recipe, input_scales = (
@@ -98,19 +102,24 @@ def moe_batched(
     return call(_ops.moe_batched, (x, counts, weights, *arrays), (*options, expected_count))[0]
 
 
+def _shared_arguments(
+    shared: Experts[Array], activations: str | None, batch_invariant: bool
+) -> Arguments[Array]:
+    quantized = shared.format != "unquantized"
+    return expert_arguments(shared, activations if quantized else None, batch_invariant)
+
+
 def run_shared(
     call: Call[Array], x: Array, block: Block[Array], activations: str | None, batch_invariant: bool
 ) -> Array | None:
-    """The ops add this output themselves, since each compiler would round a sum its own way."""
+    """For ranks, whose ops add it themselves: each compiler would round a sum its own way."""
     if block.shared is None:
         return None
     routing: tuple[Array | None, Array | None] = None, None
     if block.shared_gate is not None:
         gate = Router(weight=block.shared_gate, top_k=1, scoring="sigmoid", renormalize=False)
         routing = route(call, x, gate)
-    if block.shared.format == "unquantized":
-        activations = None
-    arrays, options = expert_arguments(block.shared, activations, batch_invariant)
+    arrays, options = _shared_arguments(block.shared, activations, batch_invariant)
     return call(_ops.moe, (x, *routing, None, *arrays), options)[0]
 
 
@@ -118,9 +127,15 @@ def moe_block(
     call: Call[Array], x: Array, block: Block[Array], activations: str | None, batch_invariant: bool
 ) -> Array:
     check_block(block)
-    ids, weights = route(call, x, block.router)
-    shared = run_shared(call, x, block, activations, batch_invariant)
-    return moe(call, x, block.experts, ids, weights, activations, batch_invariant, shared)
+    router, router_options = router_arguments(block.router)
+    arrays, options = expert_arguments(block.experts, activations, batch_invariant)
+    shared, shared_options = (
+        ((None,) * len(arrays), options)
+        if block.shared is None
+        else _shared_arguments(block.shared, activations, batch_invariant)
+    )
+    operands = x, *router, *arrays, *shared, block.shared_gate
+    return call(_ops.moe_block, operands, (*router_options, *options, *shared_options))[0]
 
 
 def linear(call: Call[Array], x: Array, weight: Weight[Array], batch_invariant: bool) -> Array:

@@ -1,4 +1,5 @@
-// Runs a grid one block at a time, in a shuffled order, with a fiber for each thread.
+// Runs a grid one block at a time, in a shuffled order, with a fiber for each thread. A cluster's
+// first block runs last, and finds what the others have written to its shared memory.
 #include <cuda_runtime.h>
 #include <ucontext.h>
 
@@ -40,7 +41,7 @@ std::vector<Warp> warps;
 std::array<Barrier, 16> named_barriers;
 Barrier pauses;
 int thread_count;
-std::vector<char> shared;
+std::vector<char> shared, first_shared;
 const std::function<void()>* current_kernel;
 std::mt19937 shuffler;
 
@@ -95,7 +96,6 @@ std::vector<int> shuffled(int count) {
 }
 
 void run_block(size_t shared_bytes) {
-  shared.assign(shared_bytes + kGuardBytes, kPoison);
   warps.assign(thread_count / 32, {});
   named_barriers = {};
   std::for_each_n(fibers.begin(), thread_count, start_fiber);
@@ -120,14 +120,21 @@ void require(bool condition, const char* fault) {
   abort();
 }
 
-void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel) {
+void run_grid(dim3 grid, bool clustered, int threads, size_t shared_bytes,
+              const std::function<void()>& kernel) {
   gridDim = grid;
   blockDim = threads;
   thread_count = threads;
   current_kernel = &kernel;
-  for (const int block : shuffled(grid.x * grid.y)) {
-    blockIdx = {block % grid.x, block / grid.x};
-    run_block(shared_bytes);
+  const unsigned each = clustered ? grid.y : 1, clusters_in_y = grid.y / each;
+  for (const int cluster : shuffled(grid.x * clusters_in_y * grid.z)) {
+    first_shared.assign(shared_bytes + kGuardBytes, kPoison);
+    for (unsigned rank = each; rank-- > 0;) {
+      blockIdx = {cluster % grid.x, cluster / grid.x % clusters_in_y + rank,
+                  cluster / grid.x / clusters_in_y};
+      rank ? shared.assign(first_shared.size(), kPoison) : shared.swap(first_shared);
+      run_block(shared_bytes);
+    }
   }
 }
 
@@ -148,6 +155,7 @@ void pause() {
 }
 
 char* shared_memory() { return shared.data(); }
+char* first_shared_memory() { return first_shared.data(); }
 
 void start_copy(void* target, const void* source) {
   require((uintptr_t(target) | uintptr_t(source)) % 16 == 0, "misaligned copy");

@@ -29,13 +29,20 @@ struct Array {
   }
 };
 
-// Each lookup is for `prefix` followed by `name`.
+// Each lookup is for `prefix` followed by `name`, after the scope if there is one.
 class Call {
  public:
   Call(const TwinmoeCall& call, const TwinmoeNames& names) : call_(call), names_(names) {}
 
+  // The arguments whose names start with `scope`.
+  Call within(const Name& scope) const {
+    Call part = *this;
+    part.scope_ = scope.hash;
+    return part;
+  }
+
   Array optional_array(const Name& name, const Name& prefix = "") const {
-    const auto* found = find(names_.arrays, name.after(prefix));
+    const auto* found = find(names_.arrays, hash(prefix, name));
     if (!found) return {};
     const TwinmoeArray& array = call_.arrays[found - names_.arrays.data()];
     if (reinterpret_cast<uintptr_t>(array.data) % 16 != 0) {
@@ -52,14 +59,14 @@ class Call {
 
   // Empty where the option is None.
   std::string_view text(const Name& name) const {
-    const auto* option = find(names_.options, name.hash);
+    const auto* option = find(names_.options, hash("", name));
     return option ? option->text : "";
   }
 
   // Zero where the option is None.
   template <class Number = int>
   Number number(const Name& name, const Name& prefix = "") const {
-    const auto* option = find(names_.options, name.after(prefix));
+    const auto* option = find(names_.options, hash(prefix, name));
     if (option && !option->number) {
       throw std::invalid_argument(std::string(name.text) + " cannot be " +
                                   std::string(option->text));
@@ -68,6 +75,10 @@ class Call {
   }
 
  private:
+  uint64_t hash(const Name& prefix, const Name& name) const {
+    return name.after(prefix.after(scope_));
+  }
+
   template <class Entry>
   static const Entry* find(const std::vector<Entry>& entries, uint64_t hash) {
     for (const Entry& entry : entries) {
@@ -78,6 +89,7 @@ class Call {
 
   const TwinmoeCall& call_;
   const TwinmoeNames& names_;
+  uint64_t scope_ = 0;
 };
 
 }  // namespace twinmoe

@@ -36,8 +36,22 @@ struct Device {
   // On Hopper a narrow GEMM's blocks, a slot each, start while earlier kernels still run. Smaller
   // blocks would break up their room, so a grid that fits takes whole slots too.
   int pad_to_slot(int bytes, dim3 grid) const {
-    const bool fits = int64_t{grid.x} * grid.y <= kSlotsPerSm * sms;
+    const bool fits = int64_t{grid.x} * grid.y * grid.z <= kSlotsPerSm * sms;
     return major == 9 && fits ? std::max(bytes, slot()) : bytes;
+  }
+};
+
+struct Grid {
+  dim3 blocks;
+  bool clustered = false;  // along y
+
+  Grid(dim3 all) : blocks(all) {}
+  Grid(int count) : blocks(count) {}
+
+  static Grid of_clusters(int count, int each) {
+    Grid grid(dim3(count, each));
+    grid.clustered = each > 1;
+    return grid;
   }
 };
 
@@ -64,7 +78,7 @@ class Launcher {
 
   // `Kernel` must call ptx::wait_for_previous_kernel.
   template <auto Kernel, class... Arguments>
-  void launch(dim3 grid, int threads, int shared_bytes, const Arguments&... arguments) const {
+  void launch(Grid grid, int threads, int shared_bytes, const Arguments&... arguments) const {
     static std::array<std::atomic<bool>, kMaxDevices> prepared;
     if (!prepared[stream_.device]) {
       cudaFuncAttributes compiled;
@@ -80,15 +94,17 @@ class Launcher {
                                  cudaSharedmemCarveoutMaxShared));
       prepared[stream_.device] = true;
     }
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{.gridDim = grid,
+    cudaLaunchAttribute attributes[2]{};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {1, grid.blocks.y, 1};
+    const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                     .blockDim = dim3(threads),
                                     .dynamicSmemBytes = static_cast<size_t>(shared_bytes),
                                     .stream = static_cast<cudaStream_t>(stream_.handle),
-                                    .attrs = &overlap,
-                                    .numAttrs = overlaps()};
+                                    .attrs = attributes,
+                                    .numAttrs = unsigned(overlaps() + grid.clustered)};
     check(cudaLaunchKernelEx(&config, Kernel, arguments...));
   }
 

@@ -1,5 +1,5 @@
 // The ops that run on tokens.
-#include "api/ops.h"
+#include "api/layer_ops.h"
 
 namespace twinmoe::ops {
 namespace {
@@ -7,7 +7,6 @@ namespace {
 // Long batches run in passes. That keeps indices within 32 bits and their scratch bounded.
 constexpr int kMaxPassSlots = 1 << 20;
 constexpr int kMaxPassLogits = 1 << 23;
-constexpr int64_t kFewWeights = 1 << 29;  // of gate and up
 
 // The array from element `index` on.
 Array from(Array array, int64_t index) {
@@ -43,29 +42,55 @@ void take_batches(const Call& call, LayerProblem& problem, const Batches& batche
   problem.batch_invariant = call.number("batch_invariant") != 0;
 }
 
-// Fills in the tokens, which `problem` lacks, and runs them in passes.
-void run_layer(const Call& call, Runner& run, LayerProblem& problem) {
-  const Array x = call.array("x"), y = call.array("y"), addend = call.optional_array("addend");
-  const Array ids = call.optional_array("ids"), weights = call.optional_array("weights");
+}  // namespace
+
+void run_layer(const Call& call, Runner& run, LayerProblem problem, const Tokens& tokens,
+               int64_t scratch) {
+  const auto& [x, y, addend, ids, weights] = tokens;
   const int top_k = problem.routing.top_k = ids.shape ? ids.shape[1] : 1;
-  const int64_t tokens = x.shape[0];
   // A gate apart from up doubles the global scales, for which shorter passes leave room.
   const int64_t pass = kMaxPassSlots / problem.up.stack / top_k;
-  problem.routed = problem.weighted = ids.shape != nullptr;
+  problem.routed = ids.shape != nullptr, problem.weighted = weights.shape != nullptr;
   problem.dtype = x.dtype;
   problem.batch_invariant = call.number("batch_invariant") != 0;
-  for (int64_t first = 0; first < tokens; first += pass) {
-    problem.tokens = std::min(pass, tokens - first);
+  for (int64_t first = 0; first < x.shape[0]; first += pass) {
+    problem.tokens = std::min(pass, x.shape[0] - first);
     problem.x = from(x, first * x.shape[1]).data;
     problem.addend = from(addend, first * y.shape[1]).data;
     problem.y = from(y, first * y.shape[1]).data;
     problem.routing.ids = from(ids, first * top_k);
     problem.routing.weights = from(weights, first * top_k);
-    run.layer(problem);
+    run.layer(problem, scratch);
   }
 }
 
-}  // namespace
+RouteProblem read_router(const Call& call) {
+  RouteProblem problem{};
+  problem.bias = call.optional_array("bias");
+  problem.selection_bias = call.optional_array("selection_bias");
+  problem.top_k = call.number("top_k");
+  problem.groups = call.number("num_groups");
+  problem.top_groups = call.number("top_groups");
+  problem.softmax = call.text("scoring") == "softmax";
+  problem.rate_by_max = call.text("group_scoring") == "max";
+  problem.renormalize = call.number("renormalize") != 0;
+  problem.scaling_factor = call.number<double>("scaling_factor");
+  return problem;
+}
+
+void run_router(Runner& run, RouteProblem problem, const Array& weight, const Tokens& tokens,
+                int64_t scratch) {
+  problem.weight = weight, problem.experts = weight.shape[0], problem.hidden = weight.shape[1];
+  problem.logits = reinterpret_cast<float*>(run.scratch_from(scratch));
+  const int64_t pass = std::min(kMaxPassLogits / problem.experts, kMaxPassSlots);
+  for (int64_t first = 0; first < tokens.x.shape[0]; first += pass) {
+    problem.tokens = std::min(pass, tokens.x.shape[0] - first);
+    problem.x = from(tokens.x, first * problem.hidden);
+    problem.ids = from(tokens.ids, first * problem.top_k).as<int32_t>();
+    problem.weights = from(tokens.weights, first * problem.top_k).as<float>();
+    run(problem, scratch + problem.scratch_bytes());
+  }
+}
 
 LayerProblem read_experts(const Call& call) {
   const int hidden = call.number("hidden_size"), intermediate = call.number("intermediate_size");
@@ -85,8 +110,7 @@ LayerProblem read_experts(const Call& call) {
 }
 
 void moe(const Call& call, Runner& run) {
-  LayerProblem problem = read_experts(call);
-  run_layer(call, run, problem);
+  run_layer(call, run, read_experts(call), Tokens::read(call));
 }
 
 void moe_batched(const Call& call, Runner& run) {
@@ -97,24 +121,9 @@ void moe_batched(const Call& call, Runner& run) {
   problem.routing.weights = weights;
   problem.weighted = weights.shape != nullptr;
 
-  // The counts are on the device. Given no hint, each tile has a pass, of which all but one are
-  // idle.
-  const int capacity = problem.batches.capacity;
-  if (const double expected = call.number<double>("expected_count")) {
-    problem.fill = std::clamp(expected / capacity, 1e-9, 1.0);
-  } else if (call.text("fill").empty()) {
-    const int64_t size = int64_t{problem.batches.experts} * problem.up.rows * problem.hidden();
-    for (const auto& [most, tile] : marlin::kMostMeanRows) {
-      if (capacity <= tile.tokens) break;
-      LayerProblem small = problem;
-      small.fill = float(most) / capacity;
-      // The middle tile can take any load, and a third pass would cost a small layer more.
-      if (!tile.narrow() && size < kFewWeights) return run.layer(small);
-      small.batches.most = most * problem.batches.experts;
-      run.layer(small);
-      problem.batches.fewest = small.batches.most + 1;
-    }
-  }
+  const double expected = call.number<double>("expected_count");
+  if (expected) problem.fill = std::clamp(expected / problem.batches.capacity, 1e-9, 1.0);
+  problem.unknown_fill = !expected && call.text("fill").empty();
   run.layer(problem);
 }
 
@@ -144,34 +153,12 @@ void linear(const Call& call, Runner& run) {
   LayerProblem problem{};
   problem.routing.experts = 1;
   problem.up = read_matrix(call, "", 1, call.number("out_features"), call.number("in_features"));
-  run_layer(call, run, problem);
+  run_layer(call, run, problem, Tokens::read(call));
 }
 
 void route(const Call& call, Runner& run) {
-  const Array x = call.array("x"), weight = call.array("weight");
-  const int experts = weight.shape[0], hidden = weight.shape[1], top_k = call.number("top_k");
-  const int64_t pass = std::min(kMaxPassLogits / experts, kMaxPassSlots);
-  for (int64_t first = 0; first < x.shape[0]; first += pass) {
-    const RouteProblem problem{
-        .tokens = static_cast<int>(std::min(pass, x.shape[0] - first)),
-        .hidden = hidden,
-        .experts = experts,
-        .x = from(x, first * hidden),
-        .weight = weight,
-        .bias = call.optional_array("bias"),
-        .selection_bias = call.optional_array("selection_bias"),
-        .top_k = top_k,
-        .groups = call.number("num_groups"),
-        .top_groups = call.number("top_groups"),
-        .softmax = call.text("scoring") == "softmax",
-        .rate_by_max = call.text("group_scoring") == "max",
-        .renormalize = call.number("renormalize") != 0,
-        .scaling_factor = static_cast<float>(call.number<double>("scaling_factor")),
-        .ids = static_cast<int32_t*>(from(call.array("ids"), first * top_k).data),
-        .weights = static_cast<float*>(from(call.array("weights"), first * top_k).data),
-        .logits = static_cast<float*>(call.array("scratch").data)};
-    run(problem, problem.scratch_bytes());
-  }
+  const Tokens tokens{call.array("x"), {}, {}, call.array("ids"), call.array("weights")};
+  run_router(run, read_router(call), call.array("weight"), tokens);
 }
 
 }  // namespace twinmoe::ops

@@ -25,7 +25,7 @@ struct Name {
     for (const char letter : word) hash = hash * kBase + letter, shift *= kBase;
   }
 
-  constexpr uint64_t after(const Name& prefix) const { return prefix.hash * shift + hash; }
+  constexpr uint64_t after(uint64_t earlier) const { return earlier * shift + hash; }
 };
 
 }  // namespace twinmoe

@@ -7,7 +7,7 @@
 #include "api/reading.h"
 #include "cpu/parallel.h"
 #include "expert_parallel/fused/problem.h"
-#include "marlin/workspace.h"
+#include "marlin/passes.h"
 #include "routing/scatter.h"
 
 namespace twinmoe::ops {
@@ -36,20 +36,23 @@ struct Runner {
 #endif
   }
 
+  char* scratch_from(int64_t first) const {
+    return reinterpret_cast<char*>(uintptr_t(named.array("scratch").data) + first);
+  }
+
   // Gives a layer the scratch from byte `first` on. Its back end checks the size, which it has to
   // work out anyway.
   void layer(LayerProblem& problem, int64_t first = 0) {
     if (measuring) return (*this)(problem, first + marlin::scratch_bytes(problem));
-    const Array scratch = named.array("scratch");
-    problem.scratch = scratch.as<char>() + first;
-    problem.scratch_bytes = scratch.shape[0] - first;
+    problem.scratch = scratch_from(first);
+    problem.scratch_bytes = named.array("scratch").shape[0] - first;
     (*this)(problem);
   }
 };
 
 using Op = void(const Call& call, Runner& run);
 
-Op moe, moe_batched, linear, grouped_matmul, route;
+Op moe, moe_block, moe_batched, linear, grouped_matmul, route;
 Op quantize, pack_codes, pack_scales, dequantize;
 Op nvfp4_quantize, nvfp4_dequantize, masked_silu_mul, masked_quantize;
 Op group_tokens, sum_rows, pack_tokens, unpack_tokens, fused_moe;

@@ -14,12 +14,15 @@
 namespace twinmoe {
 
 constexpr char kScratchTooSmall[] = "the scratch is too small; was this traced by another release?";
+constexpr char kFormatNotBuilt[] =
+    "twinmoe was built without this weight format; see TWINMOE_FORMATS";
 
 // How activations are quantized: by one of the recipes in quant/activations.h, or not at all.
 enum class Quantizing { kNone, kFp8, kNvfp4 };
 
 // The expert layer, or a dense layer, whose `up` gives y and which has no `down`. Its rows are
-// `routed`, or come in `batches`, or else all take expert 0.
+// `routed`, or come in `batches`, or else all take expert 0. Rows of the last kind may have
+// float32 weights, with room after them to read a tile's worth.
 struct LayerProblem {
   int tokens;
   Dtype dtype;  // of x, addend and y
@@ -41,6 +44,12 @@ struct LayerProblem {
   bool fused;  // into one kernel with the exchange between ranks
   void* scratch;
   int64_t scratch_bytes;
+  bool unknown_fill;  // of batches, which then run in passes; see marlin/passes.h
+  int pass;
+  // It follows earlier parts of a block, which may still run. Of what they write it needs only the
+  // routing and the addend. `routed_slots` then counts the slots that the router has finished.
+  bool in_block;
+  const unsigned* routed_slots;
 
   int slots() const { return tokens * routing.top_k; }
   int likely_slots() const { return std::ceil(slots() * fill); }
@@ -78,7 +87,9 @@ struct RouteProblem {
   float scaling_factor;
   int32_t* ids;
   float* weights;
-  float* logits;  // scratch
+  float* logits;           // scratch
+  bool beside;             // the previous launch, which is another router's
+  unsigned* routed_slots;  // see LayerProblem; may be null
 
   // For a small batch to occupy a GPU, thread blocks sum parts of a logit.
   static constexpr int kMaxParts = 8;

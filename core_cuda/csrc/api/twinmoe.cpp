@@ -7,6 +7,7 @@ namespace {
 
 constexpr std::pair<std::string_view, Op*> kOps[] = {
     {"moe", moe},
+    {"moe_block", moe_block},
     {"moe_batched", moe_batched},
     {"linear", linear},
     {"grouped_matmul", grouped_matmul},

@@ -19,10 +19,10 @@ struct Activation {
 
   TWINMOE_SHARED bool gated() const { return kind == Kind::kSigmoid || kind == Kind::kGelu; }
 
-  // These compare, because fminf would turn NaN into the limit.
+  // fminf would turn NaN into the limit.
   TWINMOE_SHARED void clamp(float& gate, float& up) const {
-    gate = gate > limit ? limit : gate;
-    up = up > limit ? limit : up < -limit ? -limit : up;
+    gate = -max_or_nan(-gate, -limit);
+    up = max_or_nan(-max_or_nan(-up, -limit), -limit);
   }
 
   static TWINMOE_SHARED float relu2(float up) { return up < 0 ? 0 : up * up; }

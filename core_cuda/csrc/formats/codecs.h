@@ -65,8 +65,8 @@ template <class Codec>
 constexpr bool kIsInteger = std::is_same_v<Codec, Integer<Codec::kBits, Codec::kZeroPoints>>;
 
 template <class Codec>
-constexpr bool kSuitsFp8Cores =
-    std::is_same_v<Codec, Fp8> || std::is_same_v<Codec, Int4> || std::is_same_v<Codec, Int4Asym>;
+constexpr bool kSuitsFp8Cores = std::is_same_v<Codec, Fp8> || std::is_same_v<Codec, Int4> ||
+                                std::is_same_v<Codec, Int4Asym> || std::is_same_v<Codec, Mxfp4>;
 
 // Whether, with activations of type T, a group's scale multiplies its sum. Other scales go into the
 // weights, which is exact.

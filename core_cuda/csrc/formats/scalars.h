@@ -175,4 +175,12 @@ void with_float_type(Dtype dtype, Body body) {
   dtype == Dtype::kFloat32 ? body(float{}) : with_half_type(dtype, body);
 }
 
+TWINMOE_SHARED float max_or_nan(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return ptx::max_or_nan(a, b);
+#else
+  return a != a || a > b ? a : b;
+#endif
+}
+
 }  // namespace twinmoe

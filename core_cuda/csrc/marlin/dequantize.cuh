@@ -104,15 +104,18 @@ __device__ __forceinline__ WeightFragment<T> dequantize(Fp8, const uint32_t* wor
 template <class T>
 constexpr int kE2m1Exponent = kTop<T> - 1;
 
-// Register `i` of a fragment, divided by 2^kE2m1Exponent.
+// Register `i` of a fragment, divided by 2^kE2m1Exponent. A code's sign and magnitude come from two
+// shifted copies of the word. One selection does that for a second code too, which lies where it
+// does not overlap the first, and which another shift then brings up.
 template <class T>
 __device__ __forceinline__ uint32_t move_e2m1_pair(uint32_t word, int i) {
-  const int place = 4 * (i % 2);
-  const uint32_t codes = word >> 8 * (i / 2) & both(0xf << place);
-  // One copy of the code supplies the sign and one the magnitude. In bf16 they do not overlap, so
-  // a single multiplication makes both.
-  if constexpr (kIsBfloat16<T>) return codes * (0x1040 >> place) & both(0x81c0);
-  return (codes << (12 - place) | codes << (9 - place)) & both(0x8e00);
+  constexpr int kMagnitude = kIsBfloat16<T> ? 6 : 9, kApart = kIsBfloat16<T> ? 4 : 8;
+  const int place = 4 * i, upper = place | kApart;
+  const uint32_t magnitudes =
+      upper < kMagnitude ? word << (kMagnitude - upper) : word >> (upper - kMagnitude);
+  const uint32_t two =
+      ptx::select_bits(both(0x8000 | 0x8000 >> kApart), word << (12 - upper), magnitudes);
+  return two << (upper - place) & both(0x8000 | 7 << kMagnitude);
 }
 
 // bf16 has the range of an E8M0 scale.

@@ -9,7 +9,7 @@ namespace twinmoe::marlin {
 template <class T, class Codec>
 void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
   if constexpr (kOnFp8Cores<Codec>) {
-    return hopper::launch<hopper::Context<T, Codec, kFp8Tile>>(launcher, gemm);
+    return hopper::launch<hopper::Context<T, Codec, fp8_tile(Codec::kScales)>>(launcher, gemm);
   } else if constexpr (!std::is_same_v<Codec, FoldedInt4>) {
     if (!gemm.workspace.choice.hopper) return portable::launch_tile<T, Codec>(launcher, gemm);
   }

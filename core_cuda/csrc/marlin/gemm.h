@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/launch.cuh"
+#include "marlin/overlap.h"
 #include "marlin/projection.h"
 
 namespace twinmoe::marlin {
@@ -12,7 +13,7 @@ struct Gemm {
   const Projection& projection;
   UngroupedSlots ungrouped;
   int* arrivals;
-  bool early;  // the previous kernel writes neither the weights nor the routing
+  Overlap overlap;
 };
 
 // Defined in gemm.cuh, and instantiated for each format in variants/.

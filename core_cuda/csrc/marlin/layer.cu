@@ -1,70 +1,93 @@
 // The layer's stages on the GPU. Each launch starts while the one before it ends.
+#include <span>
+
 #include "marlin/fragments.cuh"
 #include "marlin/gemm.h"
+#include "marlin/passes.h"
 #include "marlin/stages.h"
 #include "routing/launches.h"
 
 namespace twinmoe::gpu {
 namespace {
 
+using marlin::Overlap;
+
 constexpr int kMaxGatheredColumns = 8192;  // a wider token would crowd out the ring of stages
+
+GroupArguments describe_grouping(const LayerProblem& problem, const marlin::Workspace& workspace) {
+  Routing routing = problem.routing;
+  if (problem.up.reordered) routing.top_k = 1;  // each slot then has inputs of its own
+  return {.routing = routing,
+          .slots = problem.slots(),
+          .shape = workspace.choice.blocks,
+          .grouping = workspace.grouping,
+          .counters = {workspace.arrivals, workspace.kMaxGemms * workspace.arrivals_per_gemm()}};
+}
 
 class Stages {
  public:
-  Stages(const LayerProblem& problem, Stream stream)
+  // `passes` holds `problem`.
+  Stages(const LayerProblem& problem, std::span<const LayerProblem> passes, Stream stream)
       : problem_(problem),
+        passes_(passes),
         stream_(stream),
         launcher_(stream),
-        workspace_(problem, launcher_.has_wgmma()) {}
+        workspace_(problem, launcher_.has_wgmma()) {
+    if (problem.pass > 0) wait_ = Overlap::kForInputs;
+    if (problem.in_block) wait_ = Overlap::kForOutputs;
+  }
 
   const marlin::Workspace& workspace() const { return workspace_; }
 
   void prepare() {
-    const Counters counters{workspace_.arrivals,
-                            workspace_.kMaxGemms * workspace_.arrivals_per_gemm()};
-    Routing routing = problem_.routing;
-    if (problem_.up.reordered) routing.top_k = 1;  // each slot then has inputs of its own
-    const GroupArguments group{.routing = routing,
-                               .slots = problem_.slots(),
-                               .shape = workspace_.choice.blocks,
-                               .grouping = workspace_.grouping,
-                               .counters = counters};
+    const GroupArguments group = describe_grouping(problem_, workspace_);
     if (problem_.batched()) {
-      launch_list_batches(launcher_, group, problem_.batches);
+      if (problem_.pass > 0) return;
+      list_batches();
     } else if (problem_.routed && !gemms_group()) {
       launch_group(launcher_, group);
       just_grouped_ = true;
-    } else if (counters.count) {
-      launch_clear(launcher_, counters);
+    } else if (group.counters.count) {
+      launch_clear(launcher_, group.counters);
+    } else {
+      return;
     }
+    wait_ = Overlap::kForAll;
   }
 
   void convert(marlin::Projection& projection) {
     const auto rows = marlin::redirect_to_float16(problem_, workspace_, projection);
     if (!rows) return;
     launch_to_float16(launcher_, *rows);
-    early_ = just_grouped_ = false;
+    wait_ = Overlap::kForAll, just_grouped_ = false;
   }
 
   // The copy has a row for each slot, and `prepare` has made `input_rows` name those.
   void reorder(marlin::Projection& projection) {
-    if ((projection.gathers = gemm_gathers(projection.matrix))) return;
-    const Reordering job{
-        .matrix = projection.matrix,
-        .code_bits = code_bits(projection.matrix.format, projection.matrix.codes.dtype),
-        .routing = problem_.routing,
-        .input = projection.input,
-        .output = workspace_.wide,
-        .beside_previous = just_grouped_};
-    launch_reorder(launcher_, job, problem_.tokens);
-    projection.input = job.output;
-    early_ = !job.beside_previous;
+    const PackedMatrix& matrix = projection.matrix;
+    if ((projection.gathers = gemm_gathers(matrix))) return;
+    const int parts = workspace_.choice.gate_beside_up ? 2 : 1, part = matrix.part % parts;
+    const void* const input = projection.input;
+    projection.input = workspace_.wide + int64_t{part} * problem_.slots() * matrix.columns;
+    if (part > 0) return;  // the gate's launch has made both
+    launch_reorder(launcher_, {.matrix = matrix,
+                               .code_bits = code_bits(matrix.format, matrix.codes.dtype),
+                               .routing = problem_.routing,
+                               .input = input,
+                               .output = workspace_.wide,
+                               .slots = problem_.slots(),
+                               .parts = parts,
+                               .beside_previous = just_grouped_});
+    // Beside the grouping it waits only at its end, and so vouches for nothing.
+    wait_ = just_grouped_ ? Overlap::kForAll : Overlap::kForInputs;
   }
 
   void project(const marlin::Projection& projection) {
+    const bool leads = workspace_.choice.gate_beside_up && gemms_ == 0;
     int* const arrivals = workspace_.arrivals + gemms_ * workspace_.arrivals_per_gemm();
-    const marlin::Gemm gemm{problem_, workspace_, projection, ungrouped(projection.input),
-                            arrivals, early_};
+    const marlin::Gemm gemm{problem_,   workspace_,
+                            projection, ungrouped(projection),
+                            arrivals,   overlap_of(projection, leads)};
     with_half_type(problem_.dtype, [&]<class T>(T) {
       if (workspace_.choice.folds) return marlin::launch_gemm<T, FoldedInt4>(launcher_, gemm);
       with_codec(projection.matrix.format, projection.matrix.codes.dtype, [&]<class Codec>(Codec) {
@@ -76,17 +99,51 @@ class Stages {
       });
     });
     ++gemms_;
-    early_ = true, just_grouped_ = false;
+    wait_ = leads ? Overlap::kForOutputs : Overlap::kForInputs, just_grouped_ = false;
   }
 
-  void run(const auto& problem) {
+  // These write the next GEMM's global scales.
+  void run(const ElementwiseProblem& problem) {
     gpu::run(problem, stream_);
-    just_grouped_ = false;
+    wait_ = Overlap::kForAll;
+  }
+
+  // These write its inputs. Beside the grouping they need not wait.
+  void run(RowProblem problem) {
+    problem.shape.beside = std::exchange(just_grouped_, false);
+    gpu::run(problem, stream_);
+    if (wait_ == Overlap::kForOutputs) wait_ = Overlap::kForInputs;
   }
 
   void combine(const TokenSum& sum) const { launch_combine(launcher_, sum); }
 
  private:
+  // With `leads`, the next GEMM runs beside this one, and reads the same launch's inputs.
+  Overlap overlap_of(const marlin::Projection& projection, bool leads) const {
+    using enum Overlap::Signal;
+    if (problem_.in_block && !problem_.routed) {
+      // A shared expert's row weights are its gate's, which may not have finished. The routed layer
+      // learns of its routing by itself, so the sooner it starts the better.
+      const Overlap::Wait wait = projection.row_weights ? Overlap::kForAll : wait_;
+      const bool last = projection.output == problem_.y;
+      return {wait, last || wait == Overlap::kForOutputs ? kAtOnce : kAfterWait};
+    }
+    const bool may_hold_up_a_pass = problem_.batches.bounded() && wait_ == Overlap::kForAll;
+    const bool hurries = leads ? wait_ != Overlap::kForOutputs : may_hold_up_a_pass;
+    return {wait_, hurries ? kAfterWait : kWhenBusy};
+  }
+
+  void list_batches() const {
+    Passes listed{};
+    for (const LayerProblem& pass : passes_) {
+      const marlin::Workspace workspace(pass, launcher_.has_wgmma());
+      if (workspace.bytes > pass.scratch_bytes) throw std::invalid_argument(kScratchTooSmall);
+      listed.each[listed.count] = describe_grouping(pass, workspace);
+      listed.most_rows[listed.count++] = pass.batches.most;
+    }
+    launch_list_batches(launcher_, listed, problem_.batches);
+  }
+
   bool gemms_group() const {
     return problem_.routed && workspace_.choice.narrow_hopper() &&
            workspace_.choice.blocks.capacity == kOctet &&
@@ -102,34 +159,41 @@ class Stages {
            matrix.columns <= kMaxGatheredColumns;
   }
 
-  marlin::UngroupedSlots ungrouped(const void* input) const {
+  marlin::UngroupedSlots ungrouped(const marlin::Projection& projection) const {
     if (!gemms_group()) return {};
     // x has a row for each token, and its reordered copy one for each slot. Rounded up, 16 bits
     // divide such small numbers exactly.
-    const int slots_per_row = input == workspace_.wide ? 1 : problem_.routing.top_k;
+    const bool copied = projection.matrix.reordered && !projection.gathers;
+    const int slots_per_row = copied ? 1 : problem_.routing.top_k;
     return {.routing = problem_.routing,
             .count = problem_.slots(),
-            .input_step = input == workspace_.activated ? 0 : ceil_div(1 << 16, slots_per_row),
+            .input_step =
+                projection.input == workspace_.activated ? 0 : ceil_div(1 << 16, slots_per_row),
             .rows = gemms_ == 0 ? workspace_.grouping.slot_rows : nullptr};
   }
 
   const LayerProblem& problem_;
+  std::span<const LayerProblem> passes_;
   Stream stream_;
   Launcher launcher_;
   marlin::Workspace workspace_;
   int gemms_ = 0;
-  // A kernel starts only once the one before it has seen all earlier work finish. So it may read
-  // at once whatever that one does not write, provided that it is one of this layer's. The
-  // exception is the reordering that runs beside the grouping, and waits only at its end.
-  bool early_ = false;
-  bool just_grouped_ = false;  // in the last launch
+  Overlap::Wait wait_ = Overlap::kForAll;  // of the next launch, if it is a GEMM
+  bool just_grouped_ = false;              // in the last launch
 };
+
+void run_passes(std::span<const LayerProblem> passes, Stream stream) {
+  for (const LayerProblem& pass : passes) {
+    Stages stages(pass, passes, stream);
+    marlin::StageOrder(pass, stages.workspace(), stages).run();
+  }
+}
 
 }  // namespace
 
 void run(const LayerProblem& problem, Stream stream) {
-  Stages stages(problem, stream);
-  marlin::StageOrder(problem, stages.workspace(), stages).run();
+  if (problem.unknown_fill) return run_passes(marlin::passes_of(problem), stream);
+  run_passes({&problem, 1}, stream);
 }
 
 }  // namespace twinmoe::gpu

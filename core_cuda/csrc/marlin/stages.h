@@ -49,8 +49,8 @@ class StageOrder {
   void run() {
     const PackedMatrix up = calibrate(problem_.up, 0, GlobalScale::of_up(problem_.input_scales));
     const PackedMatrix down = calibrate(problem_.down, 1, down_scale());
-    const void* const x = quantize_x();
     backend_.prepare();
+    const void* const x = quantize_x();
     Projection first{.matrix = up,
                      .blocks = blocks(),
                      .input = x,

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <iterator>
-#include <utility>
+#include <optional>
 
 #include "api/problems.h"
 #include "routing/grouping.h"
@@ -54,14 +54,22 @@ constexpr Tile kMiddleTile{.tokens = 96, .strips = 1, .warps = 16, .blocks_per_s
 constexpr Tile wide_tile(int bits) {
   return {.tokens = bits == 8 ? 160 : 176, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
-// On the FP8 tensor cores one strip's products need a second set of sums.
-constexpr Tile kFp8Tile{.tokens = 128, .strips = 2, .warps = 8, .blocks_per_sm = 1};
+// On the FP8 tensor cores one strip's products need a second set of sums. MXFP4's conversion
+// takes more registers.
+constexpr Tile fp8_tile(Scales scales) {
+  return {
+      .tokens = scales == Scales::kE8M0 ? 112 : 128, .strips = 2, .warps = 8, .blocks_per_sm = 1};
+}
 constexpr int kWideTileStep = 16;  // between the widths that their main loops are compiled for
 constexpr int kMaxShortGroupTokens = 64;  // in the middle tile, with a second set of sums
 
+// For the sums of shared tiles, on any GPU: frameworks size the scratch before they know which.
+constexpr int64_t kMaxPartialBytes = 46 << 20;
+
 struct TileChoice {
-  bool hopper;
-  int index;  // of a portable tile
+  bool hopper = true;
+  bool gate_beside_up = false;  // where each has a GEMM, and a reordered copy of the inputs
+  int index = 0;                // of a portable tile
   Tile tile;
   BlockShape blocks;
   bool splits = false;  // whether workers may share a tile
@@ -84,7 +92,11 @@ inline TileChoice choose_portable_tile(const LayerProblem& problem) {
   with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
     const auto& tiles = PortableTiles<Codec::kBits>::kAll;
     for (int index = 0; index < std::ssize(tiles); ++index) {
-      choice = {false, index, tiles[index], {tiles[index].tokens, 8}, true};
+      choice = TileChoice{.hopper = false,
+                          .index = index,
+                          .tile = tiles[index],
+                          .blocks = {tiles[index].tokens, 8},
+                          .splits = true};
       if (tiles[index].tokens >= likely_rows(problem, 1.5f)) break;
     }
   });
@@ -129,32 +141,38 @@ inline bool folds_scales(const LayerProblem& problem) {
          !problem.down.biased && !problem.batch_invariant;
 }
 
-// A step of 128 inputs must have one scale for each row, and one for each token, which act-order
-// mixes up. Applying both takes as long as the multiplying, so only high blocks gain.
-inline bool takes_fp8_cores(const LayerProblem& problem) {
-  bool pays = false;
+// A step of 128 inputs must have one scale for each token, which act-order mixes up, and one for
+// each row, unless they go into the weights. Applying them takes as long as the multiplying, so
+// only high blocks gain.
+inline std::optional<Tile> tile_on_fp8_cores(const LayerProblem& problem) {
+  std::optional<Tile> tile;
+  if (problem.quantizing != Quantizing::kFp8 || problem.up.reordered || problem.batch_invariant ||
+      problem.fused) {
+    return tile;
+  }
   with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
-    pays = kSuitsFp8Cores<Codec> && likely_rows(problem, 0) >= (Codec::kBits == 8 ? 48 : 192);
+    const bool folds = Codec::kScales == Scales::kE8M0;
+    const int fewest_rows = Codec::kBits == 8 ? 48 : folds ? 384 : 192;
+    if (kSuitsFp8Cores<Codec> && likely_rows(problem, 0) >= fewest_rows &&
+        (folds || !(problem.up.short_groups() || problem.down.short_groups()))) {
+      tile = fp8_tile(Codec::kScales);
+    }
   });
-  return problem.quantizing == Quantizing::kFp8 && pays && !problem.up.short_groups() &&
-         !problem.down.short_groups() && !problem.up.reordered && !problem.batch_invariant &&
-         !problem.fused;
+  return tile;
 }
 
 inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   // An expert that overflows a block has its weights read twice, hence the margins.
   const float rows = likely_rows(problem, 1.5f);
-  TileChoice narrow{true, 0, kNarrowTile, {kNarrowTile.tokens, 8}};
+  TileChoice narrow{.tile = kNarrowTile, .blocks = {kNarrowTile.tokens, 8}};
   if (rows <= 6 || problem.most_rows() <= 8) narrow.blocks.capacity = 8;
   if (rows <= 14 || problem.most_rows() <= kNarrowTile.tokens) return narrow;
 
   // Room for uneven routing, but no more: it comes out of the depth of the pipeline.
   const int roomy = round_up(int(likely_rows(problem, 6)), kWideTileStep);
-  if (takes_fp8_cores(problem)) {
-    return {.hopper = true,
-            .index = 0,
-            .tile = kFp8Tile,
-            .blocks = {std::min(roomy, kFp8Tile.tokens), kWideTileStep},
+  if (const auto tile = tile_on_fp8_cores(problem)) {
+    return {.tile = *tile,
+            .blocks = {std::min(roomy, tile->tokens), kWideTileStep},
             .splits = true,
             .fp8_cores = true};
   }
@@ -172,7 +190,7 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   });
   const auto holding = [&](int capacity, bool splits) -> TileChoice {
     const Tile tile = capacity <= kMiddleTile.tokens ? kMiddleTile : wide;
-    return {true, 0, tile, {capacity, kWideTileStep}, splits, folds};
+    return {.tile = tile, .blocks = {capacity, kWideTileStep}, .splits = splits, .folds = folds};
   };
   if (problem.grouped()) {
     if (likely_rows(problem, 3) <= kMiddleTile.tokens) most = std::min(most, kMiddleTile.tokens);
@@ -190,10 +208,6 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   return best;
 }
 
-// The largest mean of an expert's rows at which `choose_hopper_tile` takes each smaller tile:
-// 9 + 1.5 * sqrt(9) <= 14, and 70 + 3 * sqrt(70) <= 96.
-constexpr std::pair<int, Tile> kMostMeanRows[] = {{9, kNarrowTile}, {70, kMiddleTile}};
-
 inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
   // wgmma takes one type for both operands, and unquantized weights keep theirs.
   const bool mixed =
@@ -204,6 +218,10 @@ inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
     choice.splits = false;  // its workers take tiles as they come free
     return choice;
   }
+  // The second copy takes the scratch that shared tiles would have.
+  choice.gate_beside_up = problem.up.stack == 2 && !problem.dense() && !problem.batched() &&
+                          int64_t{problem.slots()} * problem.hidden() * 2 <= kMaxPartialBytes;
+  if (choice.gate_beside_up) choice.splits = false;
   // A narrow tile has too few outputs for a group of FP8.
   choice.requantizes = problem.quantizing != Quantizing::kNone && problem.up.paired &&
                        !(choice.tile.narrow() && problem.quantizing == Quantizing::kFp8);

@@ -10,9 +10,8 @@
 namespace twinmoe::marlin {
 
 struct Workspace : Scratch {
-  // Frameworks size the scratch before they know the device, so these bound every GPU.
+  // Frameworks size the scratch before they know the device, so this bounds every GPU.
   static constexpr int kMaxWorkers = 768;
-  static constexpr int64_t kMaxPartialBytes = 46 << 20;
   static constexpr int kMaxGemms = 3;
 
   TileChoice choice;
@@ -25,7 +24,7 @@ struct Workspace : Scratch {
   int* arrivals;            // [kMaxGemms][max_workers][warps]
   float* partials;          // [max_workers][2][tile]
   uint16_t* activated;
-  uint16_t* wide;  // [rows, hidden]: first act-order's inputs, then the experts' outputs
+  uint16_t* wide;  // [rows, hidden]: act-order's one or two copies, then the experts' outputs
 
   Workspace(const LayerProblem& problem, bool hopper)
       : Scratch{problem.scratch}, choice(choose_tile(problem, hopper)) {
@@ -46,26 +45,32 @@ struct Workspace : Scratch {
                               std::max(steps(problem.up), steps(problem.down))});
     }
 
-    take(grouping.block_count, 1);
-    take(grouping.blocks, problem.grouped() ? max_blocks : 0);
-    take(grouping.row_tokens, routed_rows);
-    take(grouping.row_weights, problem.weighted ? rows + tile.tokens : 0);  // read a tile at a time
-    take(row_factors, choice.folds ? rows : 0);
-    take(grouping.slot_rows, routed_rows);
+    // Idle passes touch only these, which therefore lie alike in all.
+    take(grouping.block_count, Batches::kMaxPasses);
+    grouping.block_count += problem.pass;
     const int calibrated = problem.calibrated ? problem.routing.experts : 0;
     take(global_scales[0], calibrated * problem.up.global_scales_each());
     take(global_scales[1], calibrated * problem.down.global_scales_each());
+
+    take(grouping.blocks, problem.grouped() ? max_blocks : 0);
+    take(grouping.row_tokens, routed_rows);
+    take(grouping.row_weights, problem.weighted ? rows + tile.tokens : 0);  // read a tile at a time
+    // Rows that need no sorting have their weights read in place. The portable kernel reads past
+    // their end, for which a batch's leave no room.
+    const Values weights = problem.routing.weights;
+    if (weights.data && weights.dtype == Dtype::kFloat32 && !problem.routed &&
+        (choice.hopper || !problem.batched()))
+      grouping.row_weights = const_cast<float*>(weights.as<float>());
+    take(row_factors, choice.folds ? rows : 0);
+    take(grouping.slot_rows, routed_rows);
     take(arrivals, kMaxGemms * arrivals_per_gemm());
     take(partials, max_workers * worker_floats);
     take(activated, rows * problem.intermediate());
-    take(wide, problem.routed || problem.up.reordered ? rows * problem.hidden() : 0);
+    const int copies = choice.gate_beside_up ? 2 : problem.routed || problem.up.reordered;
+    take(wide, copies * rows * problem.hidden());
   }
 
   int arrivals_per_gemm() const { return max_workers * choice.tile.warps; }
 };
-
-inline int64_t scratch_bytes(const LayerProblem& problem) {
-  return std::max(Workspace(problem, false).bytes, Workspace(problem, true).bytes);
-}
 
 }  // namespace twinmoe::marlin

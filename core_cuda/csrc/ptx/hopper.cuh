@@ -86,6 +86,17 @@ __device__ __forceinline__ void meet(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(Place), "r"(threads) : "memory");
 }
 
+// A barrier for all of a cluster's threads that have not left.
+__device__ __forceinline__ void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same place in the shared memory of the cluster's first thread block.
+__device__ __forceinline__ char* in_first_block(char* shared) {
+  asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
+  return shared;
+}
+
 template <int Registers>
 __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
@@ -167,10 +178,11 @@ __device__ __forceinline__ void pin(float (&r)[4]) {
     if constexpr (Kind == kBf16) TWINMOE_WGMMA(n, "k16.f32.bf16.bf16", "1, 1, 0", __VA_ARGS__); \
     if constexpr (Kind == kF16) TWINMOE_WGMMA(n, "k16.f32.f16.f16", "1, 1, 0", __VA_ARGS__);    \
     if constexpr (Kind == kE4M3) TWINMOE_WGMMA(n, "k32.f32.e4m3.e4m3", "1, 1", __VA_ARGS__);    \
+    if constexpr (Kind == kE5M2) TWINMOE_WGMMA(n, "k32.f32.e5m2.e4m3", "1, 1", __VA_ARGS__);    \
   }
 
-// An instruction takes 32 bytes of each row.
-enum class Operands { kBf16, kF16, kE4M3 };
+// An instruction takes 32 bytes of each row. E5M2 weights meet E4M3 inputs.
+enum class Operands { kBf16, kF16, kE4M3, kE5M2 };
 
 // Starts d = a x b, plus d if `keep`, for a warpgroup's 64 rows. `d(i)` gives a lane's i-th sum.
 // `b` is rows of 128 bytes under the 128-byte swizzle, each eight `Stride` bytes after the last.

@@ -24,13 +24,8 @@ struct Largest {
 
   TWINMOE_SHARED void add(const Chunk& values) {
     TWINMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-#ifdef __CUDA_ARCH__
-      bits = bit_cast<uint32_t>(ptx::max_or_nan(value(), fabsf(values[i])));
-#else
-      bits = std::max(bits, bit_cast<uint32_t>(fabsf(values[i])));
-#endif
-    }
+    for (int i = 0; i < kChunk; ++i)
+      bits = bit_cast<uint32_t>(max_or_nan(value(), fabsf(values[i])));
   }
 
   TWINMOE_SHARED float value() const { return bit_cast<float>(bits); }

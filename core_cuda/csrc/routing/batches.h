@@ -8,6 +8,8 @@ namespace twinmoe {
 // Each expert's rows start at a multiple of `capacity`. If `ragged` they follow the last expert's,
 // and `capacity` is for all together.
 struct Batches {
+  static constexpr int kMaxPasses = 3;  // see marlin/passes.h
+
   Values counts;  // without data, every batch is full
   int experts, capacity;
   bool ragged = false;
@@ -34,11 +36,10 @@ struct Batches {
     return {expert, first, count < capacity - first ? count : capacity - first};
   }
 
+  // For the CPU, which has no passes.
   template <class Body>
   void for_each(Body body) const {
-    int total = 0;
-    for (int expert = 0; bounded() && expert < experts; ++expert) total += count(expert);
-    for (int expert = 0, before = 0; admit(total) && expert < experts; ++expert) {
+    for (int expert = 0, before = 0; expert < experts; ++expert) {
       const RowBlock batch = place(expert, count(expert), before);
       before = batch.first + batch.count;
       body(batch);

@@ -63,18 +63,24 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    list_batches_kernel(const GroupArguments arguments, const Batches batches) {
+    list_batches_kernel(const __grid_constant__ Passes passes, const Batches batches) {
   const Sort sort(ptx::pinned_shared_memory(), batches.experts);
   BlockTally* const tallies = sort.tallies();
   const Share share(batches.experts, ceil_div(batches.experts, kThreads));
   ptx::follow_previous_kernel();
+  const int rows = read_batches(batches, 0, share, tallies, sort.warp_totals());
+  int pass = 0;
+  while (rows > passes.most_rows[pass]) ++pass;
+  if (int(threadIdx.x) < passes.count && int(threadIdx.x) != pass)
+    *passes.each[threadIdx.x].grouping.block_count = 0;
+
+  const GroupArguments& arguments = passes.each[pass];
   clear(arguments.counters);
-  read_batches(batches, 0, share, tallies, sort.warp_totals());
   for (int expert = share.begin; expert < share.end; ++expert) tallies[expert].cut(arguments.shape);
   __syncthreads();
   list_blocks(tallies, batches.experts, arguments.shape, arguments.grouping);
 
-  if (!arguments.grouping.row_weights) return;
+  if (arguments.grouping.row_weights == arguments.routing.weights.data) return;  // or both are null
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
   for (int expert = warp; expert < batches.experts; expert += kWarps) {
     const BlockTally tally = tallies[expert];
@@ -97,9 +103,9 @@ void launch_group(const Launcher& launcher, const GroupArguments& arguments) {
                                 Sort::shared_bytes(arguments.routing.experts), arguments, span);
 }
 
-void launch_list_batches(const Launcher& launcher, const GroupArguments& arguments,
-                         const Batches& batches) {
-  launcher.launch<list_batches_kernel>(1, kThreads, Sort::shared_bytes(batches.experts), arguments,
+void launch_list_batches(const Launcher& launcher, const Passes& passes, Batches batches) {
+  if (passes.count > 1) batches.most = batches.rows();  // admits any load, and has it added up
+  launcher.launch<list_batches_kernel>(1, kThreads, Sort::shared_bytes(batches.experts), passes,
                                        batches);
 }
 

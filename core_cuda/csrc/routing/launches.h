@@ -22,9 +22,14 @@ struct GroupArguments {
 
 void launch_group(const Launcher& launcher, const GroupArguments& arguments);
 
-// Lists the blocks of rows that are sorted already, and copies any weights that they have.
-void launch_list_batches(const Launcher& launcher, const GroupArguments& arguments,
-                         const Batches& batches);
+struct Passes {
+  int count;
+  GroupArguments each[Batches::kMaxPasses];
+  int most_rows[Batches::kMaxPasses];  // in all, for each to be the one that runs
+};
+
+// Lists the blocks of rows that are sorted already, and copies weights that are not read in place.
+void launch_list_batches(const Launcher& launcher, const Passes& passes, Batches batches);
 
 // Takes the grouping's place where there is no routing.
 void launch_clear(const Launcher& launcher, Counters counters);
@@ -34,13 +39,15 @@ struct Reordering {
   int code_bits;
   Routing routing;
   const void* input;
-  void* output;  // a row for each slot
+  void* output;  // [parts][slots][columns]
+  int slots;
+  int parts;  // of a stacked matrix, from its own on
   // Whether to run beside the previous kernel, which has waited for all before it and touches
   // neither array.
   bool beside_previous;
 };
 
-void launch_reorder(const Launcher& launcher, const Reordering& job, int tokens);
+void launch_reorder(const Launcher& launcher, const Reordering& job);
 
 void launch_to_float16(const Launcher& launcher, const Float16Rows& rows);
 

@@ -44,14 +44,31 @@ __device__ __forceinline__ WeightFragment<Weight> as_fragment(const Words (&rows
   return fragment;
 }
 
+__device__ __forceinline__ int chain_length(const RouteProblem& problem) {
+  return round_up(ceil_div(problem.hidden, kParts * kChains), kStep);
+}
+
+// A small batch would otherwise start to fetch its weights only after the previous kernel.
+template <class Weight, class Shape>
+__device__ __forceinline__ void prefetch_chain(const RouteProblem& problem, int chain,
+                                               int first_expert) {
+  const int lane = threadIdx.x % kLanes, expert = first_expert + lane,
+            length = chain_length(problem);
+  const int columns = min(length, problem.hidden - chain * length);
+  if (blockIdx.x > 0 || lane >= Shape::kExperts || expert >= problem.experts || columns <= 0)
+    return;
+  ptx::prefetch_bulk(
+      problem.weight.as<Weight>() + int64_t{expert} * problem.hidden + chain * length,
+      columns * sizeof(Weight));
+}
+
 template <class T, class Weight, class Shape>
 __device__ __forceinline__ void sum_chain(const RouteProblem& problem, int chain, int first_token,
                                           int first_expert,
                                           SumFragment (&sums)[Shape::kStrips][Shape::kOctets]) {
   constexpr int kAtOnce = Shape::kStepsAtOnce;
   const int lane = threadIdx.x % kLanes;
-  const int length = round_up(ceil_div(problem.hidden, kParts * kChains), kStep);
-  const int end = min((chain + 1) * length, problem.hidden);
+  const int length = chain_length(problem), end = min((chain + 1) * length, problem.hidden);
 #pragma unroll 1
   for (int start = chain * length; start < end; start += kAtOnce * kStep) {
     Vector<uint32_t, 4> inputs[kAtOnce][Shape::kOctets];
@@ -92,7 +109,15 @@ __global__ void __launch_bounds__(Shape::kWarps* kLanes, 1)
   const int first_token = blockIdx.x * Shape::kTokens;
   const int first_expert = blockIdx.y / (Shape::kOnePart ? kParts : 1) * Shape::kExperts;
   auto* const totals = reinterpret_cast<float (*)[kValues][kLanes]>(ptx::shared_memory());
-  ptx::follow_previous_kernel();
+  if constexpr (Shape::kOnePart)
+    prefetch_chain<Weight, Shape>(problem, part * kChains + warp, first_expert);
+  if (!problem.beside) ptx::wait_for_previous_kernel();
+  // Later kernels may look at this counter as soon as they start.
+  if (problem.routed_slots && blockIdx.x + blockIdx.y == 0) {
+    if (threadIdx.x == 0) *problem.routed_slots = 0, __threadfence();
+    __syncthreads();
+  }
+  ptx::let_next_kernel_start();
 
   constexpr int kEach = Shape::kOnePart ? 1 : kChains;
 #pragma unroll 1
@@ -117,6 +142,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kLanes, 1)
     if (token < problem.tokens && expert < problem.experts)
       problem.logits_of(token, part)[expert] = logit;
   }
+  ptx::wait_for_previous_kernel();  // the next kernel waits for this one alone
 }
 
 template <class T, class Weight, class Shape>

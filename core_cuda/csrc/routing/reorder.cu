@@ -36,7 +36,8 @@ __device__ __forceinline__ void await_previous(const Reordering& job) {
 
 template <int N>
 __device__ __forceinline__ Vector<int, N> read_order(const Reordering& job, int expert, int index) {
-  return reinterpret_cast<const Vector<int, N>*>(job.matrix.order_of(max(expert, 0)))[index];
+  const int* const order = job.matrix.order_of(max(expert, 0)) + blockIdx.z * job.matrix.columns;
+  return reinterpret_cast<const Vector<int, N>*>(order)[index];
 }
 
 template <int N>
@@ -48,7 +49,8 @@ __device__ __forceinline__ void write_inputs(const Reordering& job, const char* 
   uint32_t pairs[N / 2];
 #pragma unroll
   for (int i = 0; i < N; i += 2) pairs[i / 2] = __byte_perm(input(i), input(i + 1), 0x5410);
-  uint16_t* const row = static_cast<uint16_t*>(job.output) + slot * job.matrix.columns;
+  uint16_t* const row =
+      static_cast<uint16_t*>(job.output) + (blockIdx.z * job.slots + slot) * job.matrix.columns;
   ptx::store_if<2 * N>(true, row + index * N, pairs);
 }
 
@@ -57,8 +59,9 @@ __device__ void prefetch_weights(const PackedMatrix& matrix, int expert, int cod
   constexpr unsigned kBudget = 3 << 20;  // what can arrive before the GEMM starts
   const unsigned panels = matrix.panels(),
                  panel_bytes = matrix.squares() * (kSquare * kSquare / 8) * code_bits;
-  const unsigned bytes = min(kBudget / gridDim.x / panels / 128 * 128, panel_bytes);
-  const char* const codes = matrix.codes.as<char>() + matrix.matrix(expert) * panels * panel_bytes;
+  const unsigned bytes = min(kBudget / (gridDim.x * gridDim.z) / panels / 128 * 128, panel_bytes);
+  const char* const codes =
+      matrix.codes.as<char>() + (matrix.matrix(expert) + blockIdx.z) * panels * panel_bytes;
   for (unsigned panel = threadIdx.x * gridDim.y + blockIdx.y; panel < panels && bytes;
        panel += gridDim.y * kThreads) {
     ptx::prefetch_bulk(codes + uint64_t{panel} * panel_bytes, bytes);
@@ -114,17 +117,18 @@ __global__ void __launch_bounds__(kTokenThreads, 4)
 
 }  // namespace
 
-void launch_reorder(const Launcher& launcher, const Reordering& job, int tokens) {
+void launch_reorder(const Launcher& launcher, const Reordering& job) {
   const Device& device = launcher.device();
-  const int row_bytes = 2 * job.matrix.columns;
+  const int tokens = job.slots / job.routing.top_k, row_bytes = 2 * job.matrix.columns;
   if (row_bytes > device.shared_per_block) {
     throw std::invalid_argument("act-order rows this wide do not fit this GPU's shared memory");
   }
-  const dim3 spread(tokens * job.routing.top_k, ceil_div(row_bytes, kThreads * sizeof(Eight)));
-  if (spread.x * spread.y <= unsigned(Device::kSlotsPerSm * device.sms)) {
+  const dim3 spread(job.slots, ceil_div(row_bytes, kThreads * sizeof(Eight)), job.parts);
+  if (int64_t{spread.x} * spread.y * spread.z <= Device::kSlotsPerSm * device.sms) {
     launcher.launch<spread_kernel>(spread, kThreads, device.pad_to_slot(row_bytes, spread), job);
   } else {
-    const dim3 grid(tokens, std::clamp<int>(2 * device.sms / tokens, 1, spread.y));
+    const dim3 grid(tokens, std::clamp<int>(2 * device.sms / tokens / job.parts, 1, spread.y),
+                    job.parts);
     launcher.launch<reorder_kernel>(grid, kTokenThreads, device.pad_to_slot(row_bytes, grid), job);
   }
 }

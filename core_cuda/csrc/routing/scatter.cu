@@ -38,6 +38,7 @@ class Scatter {
   __device__ __forceinline__ void run() const {
     const int begin = blockIdx.x * division_.span, end = min(begin + division_.span, shape_.tokens);
     ptx::follow_previous_kernel();
+    if constexpr (std::is_base_of_v<OwnTokens, decltype(job_.slots)>) prefetch(begin);
     if (division_.only_counts) return count_for_later(begin, end);
     if (sorted()) count_all(begin, end);
     for (int first = begin; first < end; first += division_.at_once) {
@@ -53,6 +54,17 @@ class Scatter {
 
  private:
   __device__ bool sorted() const { return shape_.bins.count > 0; }
+
+  // A lone token is all latency, and its slots' records take loads that follow each other.
+  __device__ void prefetch(int token) const {
+    if (division_.span > 1 || token >= job_.slots.tokens || threadIdx.x > 1) return;
+    const Routing& routing = job_.slots.routing;
+    const Values array = threadIdx.x == 0 ? routing.ids : routing.weights;
+    ptx::prefetch(array.as<char>() + int64_t{token} * routing.top_k * array.element_bytes());
+    const Strided& rows = job_.source.rows;
+    if (threadIdx.x + blockIdx.y == 0)
+      ptx::prefetch_bulk(&rows.template at<char>(token, 0), rows.stride);
+  }
 
   __device__ __forceinline__ void count(int from, int begin, int end) const {
     constexpr int kAtOnce = decltype(job_.slots)::kBinsAtOnce;
@@ -150,11 +162,14 @@ void run(const ScatterProblem& problem, Stream stream) {
   const Launcher launcher(stream);
   const int sms = std::min(launcher.device().sms, ScatterShape::kMaxSpans / 2);
   const int tokens = std::max(shape.tokens, 1);
-  // Few tokens take a small thread block each, or several that move a slice of the columns. Many
-  // take the fewest that fill the GPU, since each counts for itself.
+  // Few tokens take a small thread block each, or several that move a slice of the columns: more
+  // of them where none has to sort. Many take the fewest that fill the GPU, since each counts for
+  // itself.
   const bool few = tokens <= 2 * sms;
   const int span = few ? 1 : ceil_div(tokens, sms);
-  const int slices = std::clamp(sms / tokens, 1, shape.chunks / (2 * kLanes) + 1);
+  const int slices = !few ? 1
+                          : std::clamp((shape.bins.count ? 1 : 4) * sms / tokens, 1,
+                                       shape.chunks / (2 * kLanes) + 1);
   const int lanes = round_up(ceil_div(shape.chunks, slices), 1 << shape.group_shift);
   const int wanted =
       std::max({lanes + kLanes, shape.top_k, shape.bins.count ? kMaxThreads / 2 : 0});

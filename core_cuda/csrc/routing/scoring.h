@@ -26,6 +26,9 @@ TWINMOE_SHARED Merit merit(float score) {
 TWINMOE_SHARED Merit group_merit(const RouteProblem& problem, const float* biased, int group) {
   const int size = problem.experts / problem.groups;
   float best = -INFINITY, second = -INFINITY;
+#ifdef __CUDA_ARCH__
+#pragma unroll 8  // its loads
+#endif
   for (int expert = group * size; expert < (group + 1) * size; ++expert) {
     const float score = fmaxf(biased[expert], -INFINITY);
     second = fmaxf(second, fminf(best, score));

@@ -1,6 +1,7 @@
 // Chooses each token's experts from its logits, a thread block to a token. All its threads score
 // the experts, and one warp chooses. The result does not depend on the number of threads.
 #include "marlin/fragments.cuh"
+#include "ptx/system.cuh"
 #include "routing/launches.h"
 #include "routing/scoring.h"
 
@@ -82,19 +83,19 @@ __device__ void compute_scores(const RouteProblem& problem, const Tables& tables
 
 // Hands out a warp the best of some merits in turn. Ties go to the lower index.
 //
-// Lane l knows the best of entries l, l + 32 and so on. When that is taken, the whole warp looks
-// through those for the next.
+// Lane l knows the best two of entries l, l + 32 and so on, and looks again when both are taken.
 class Ranking {
  public:
-  __device__ Ranking(Merit* merits, int count)
-      : merits_(merits), count_(count), own_(scan(threadIdx.x, kLanes, {~0u, -1})) {}
+  __device__ Ranking(Merit* merits, int count) : merits_(merits), count_(count) { scan({~0u, -1}); }
 
   __device__ int take() {
-    const Entry taken = best_in_warp(own_);
-    const int lane = taken.index % kLanes;
-    const Entry next = best_in_warp(scan(lane + threadIdx.x * kLanes, kLanes * kLanes, taken));
-    if (threadIdx.x == lane) own_ = next;
-    return taken.index;
+    const Merit merit = __reduce_max_sync(kWholeWarp, best_.merit);
+    const int index = __reduce_min_sync(kWholeWarp, best_.merit == merit ? best_.index : INT32_MAX);
+    if (index == best_.index) {
+      best_ = second_, second_.index = -1;
+      if (best_.index < 0) scan({merit, index});
+    }
+    return index;
   }
 
  private:
@@ -103,25 +104,21 @@ class Ranking {
     int index;
   };
 
-  static __device__ Entry best_in_warp(Entry own) {
-    const Merit best = __reduce_max_sync(kWholeWarp, own.merit);
-    return {best, __reduce_min_sync(kWholeWarp, own.merit == best ? own.index : INT32_MAX)};
-  }
-
-  // The best entry that ranks after `taken`.
-  __device__ Entry scan(int first, int stride, Entry taken) const {
-    Entry best{kExcluded, INT32_MAX};
-    for (int i = first; i < count_; i += stride) {
+  // Among the entries that rank after `taken`.
+  __device__ void scan(Entry taken) {
+    best_ = second_ = {kExcluded, INT32_MAX};
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count_; i += kLanes) {
       const Merit merit = merits_[i];
       const bool left = merit < taken.merit || (merit == taken.merit && i > taken.index);
-      if (left && merit > best.merit) best = {merit, i};
+      if (left && merit > second_.merit) second_ = {merit, i};
+      if (left && merit > best_.merit) second_ = best_, best_ = {merit, i};
     }
-    return best;
   }
 
   const Merit* merits_;
   int count_;
-  Entry own_;
+  Entry best_, second_;
 };
 
 // Excludes the experts of every group that `top_groups` others outrank.
@@ -155,16 +152,20 @@ __device__ void choose(const RouteProblem& problem, const Tables& tables) {
   for (int i = threadIdx.x; i < problem.top_k; i += kLanes) {
     problem.weights[first + i] = final_weight(problem, chosen[i], total);
   }
+  __syncwarp();  // one lane releases for all
+  if (problem.routed_slots && threadIdx.x == 0)
+    ptx::release_add(*problem.routed_slots, problem.top_k);
 }
 
 __global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const RouteProblem problem) {
   const Tables tables(problem.experts);
-  // The logits' kernel has seen all earlier work finish, so the biases can be read meanwhile.
+  ptx::let_next_kernel_start();  // a shared expert can run beside the router
+  // This op's first kernel has seen all earlier work finish, so the biases can be read meanwhile.
   for_each(problem.experts, [&](int expert) {
     tables.scores[expert] = problem.bias.real_or_zero(expert);
     tables.biased[expert] = problem.selection_bias.real_or_zero(expert);
   });
-  ptx::follow_previous_kernel();
+  ptx::wait_for_previous_kernel();
   compute_scores(problem, tables);
   if (problem.top_groups < problem.groups) keep_best_groups(problem, tables);
   if (threadIdx.x < kLanes) choose(problem, tables);

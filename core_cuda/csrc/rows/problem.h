@@ -31,6 +31,7 @@ struct RowShape {
   int chunks;           // in a row
   int group_shift = 0;  // of the chunks that share a scale: up to the layer's, or `kWholeRow`
   bool zero_padding = false;
+  bool beside = false;  // the previous launch, which has waited, and touches none of these rows
 };
 
 struct RowProblem {

@@ -15,18 +15,30 @@ constexpr int kBlocksPerSm = WholeRows ? 3 : 4;
 
 constexpr int kMaxBatches = 4096;  // of a launch
 
+// Divides by multiplying, since a small pass is all latency. Exact while the value times the
+// divisor is under 2^63.
+struct IndexDivisor {
+  uint64_t inverse;
+
+  explicit IndexDivisor(unsigned divisor) : inverse((uint64_t{1} << 63) / divisor + 1) {}
+
+  __device__ int divide(uint64_t value) const { return __umul64hi(2 * value, inverse); }
+};
+
 // A turn is a warp's worth of chunks, which runs on across rows, or one row that has one scale.
 struct Turns {
   RowShape shape;
   unsigned lanes;          // for a row, in whole groups
   int rows_on, chunks_on;  // from a warp's turn to its next
+  IndexDivisor by_lanes;
 
   explicit Turns(const RowShape& shape)
       : shape(shape),
         lanes(shape.group_shift == kWholeRow ? kLanes
                                              : round_up(shape.chunks, 1 << shape.group_shift)),
         rows_on(kThreads / lanes),
-        chunks_on(kThreads % lanes) {}
+        chunks_on(kThreads % lanes),
+        by_lanes(lanes) {}
 
   TWINMOE_SHARED int rows(int count) const {
     return shape.zero_padding ? shape.batches.capacity : count;
@@ -59,7 +71,7 @@ template <bool WholeRows, class Job>
 __device__ __forceinline__ int take_turns(const Job& job, const Turns& turns, RowBlock batch,
                                           int turn, int end) {
   const uint64_t position = uint64_t(turn) * kLanes + threadIdx.x % kLanes;
-  int row = position / turns.lanes, chunk = unsigned(position) - row * turns.lanes;
+  int row = turns.by_lanes.divide(position), chunk = unsigned(position) - row * turns.lanes;
 #pragma unroll 1
   for (; turn < end; turn += kWarps) {
     const Spot spot{batch.expert, batch.first + row, chunk};
@@ -87,7 +99,7 @@ struct Entry {
 template <class Job, bool WholeRows>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm<WholeRows>)
     rows_kernel(const __grid_constant__ Job job, const __grid_constant__ Turns turns, int base,
-                int size) {
+                int size, IndexDivisor by_blocks) {
   int* const totals = reinterpret_cast<int*>(ptx::shared_memory());
   Entry* const entries = reinterpret_cast<Entry*>(totals + 2 * kWarps);
   const Batches& batches = turns.shape.batches;
@@ -100,10 +112,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<WholeRows>)
     entries[i].end = own_turns += turns.count(turns.rows(entries[i].count));
   const BlockSum sum = scan_block(own_turns, totals + kWarps);
   for (int i = own.begin; i < own.end; ++i) entries[i].end += sum.before;
-  const int share = ceil_div(sum.total, gridDim.x);
+  const int share = by_blocks.divide(uint64_t{sum.total} + gridDim.x - 1);
   const int end = min((blockIdx.x + 1) * unsigned(share), sum.total);
   __syncthreads();
-  if (!batches.counts.data) ptx::follow_previous_kernel();
+  if (!batches.counts.data) {
+    if (!turns.shape.beside) ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+  }
 
   for (int turn = blockIdx.x * share + warp, index = 0; turn < end;) {
     const int looked_at = min(index + int(threadIdx.x % kLanes), size - 1);
@@ -115,6 +130,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<WholeRows>)
     turn = before + take_turns<WholeRows>(job, turns, {base + index, entry.first, entry.count},
                                           turn - before, min(entry.end, end) - before);
   }
+  if (blockIdx.x == 0) ptx::wait_for_previous_kernel();  // the next kernel waits for this one alone
 }
 
 template <bool WholeRows, class Job>
@@ -125,8 +141,9 @@ void launch(const Launcher& launcher, const Job& job, const Turns& turns) {
       std::min(ceil_div(most, kWarps), kBlocksPerSm<WholeRows> * launcher.device().sms);
   for (int base = 0; base < batches.experts; base += kMaxBatches) {
     const int size = std::min(batches.experts - base, kMaxBatches);
-    launcher.launch<rows_kernel<Job, WholeRows>>(
-        blocks, kThreads, 2 * kWarps * sizeof(int) + size * sizeof(Entry), job, turns, base, size);
+    launcher.launch<rows_kernel<Job, WholeRows>>(blocks, kThreads,
+                                                 2 * kWarps * sizeof(int) + size * sizeof(Entry),
+                                                 job, turns, base, size, IndexDivisor(blocks));
   }
 }
 

@@ -1,7 +1,6 @@
 """The fused mode's buffer, and how the ranks make it together."""
 
 import json
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -144,7 +143,7 @@ def make_buffer(
         asked.append(request())
         timeout: Any = asked[0].timeout
         number = isinstance(timeout, int | float) and not isinstance(timeout, bool)
-        if not number or math.isnan(timeout) or not 0 < timeout <= _MAX_TIMEOUT:
+        if not number or not 0 < timeout <= _MAX_TIMEOUT:
             raise ValueError(f"timeout must be seconds, above 0 and up to 1e6, not {timeout!r}")
         return asked[0].shape, _next_id
 

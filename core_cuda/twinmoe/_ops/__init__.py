@@ -10,9 +10,10 @@ from twinmoe._ops.activations import (
     nvfp4_dequantize,
     nvfp4_quantize,
 )
+from twinmoe._ops.block import moe_block, route
 from twinmoe._ops.exchange import group_tokens, pack_tokens, sum_rows, unpack_tokens
 from twinmoe._ops.fused import fused_moe
-from twinmoe._ops.layer import grouped_matmul, linear, moe, moe_batched, route
+from twinmoe._ops.layer import grouped_matmul, linear, moe, moe_batched
 from twinmoe._ops.packing import dequantize, pack_codes, pack_scales, quantize
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "masked_silu_mul",
     "moe",
     "moe_batched",
+    "moe_block",
     "nvfp4_dequantize",
     "nvfp4_quantize",
     "pack_codes",

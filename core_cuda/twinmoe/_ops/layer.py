@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from twinmoe._declare import declare
-from twinmoe._formats import HIDDEN_ACTS, MAX_EXPERTS, check_packed, check_width, count_experts
+from twinmoe._formats import HIDDEN_ACTS, check_packed, check_width, count_experts
 from twinmoe._specs import (
     ACTIVATION_DTYPES,
     FLOAT_DTYPES,
@@ -176,46 +176,3 @@ def linear(
     check_packed("weight's", arrays, format, group_size, (1, 1, out_features, in_features))
     check_array("x", x, ("T", in_features), ACTIVATION_DTYPES)
     return (Spec((x.shape[0], out_features), x.dtype),)
-
-
-@declare(
-    results=("ids", "weights"),
-    mapped=("x",),
-    labels={
-        "weight": "router.weight",
-        "bias": "router.bias",
-        "selection_bias": "router.selection_bias",
-    },
-)
-def route(
-    x: Spec,
-    weight: Spec,
-    bias: Spec | None,
-    selection_bias: Spec | None,
-    top_k: int,
-    scoring: str,
-    num_groups: int,
-    top_groups: int,
-    group_scoring: str,
-    renormalize: bool,
-    scaling_factor: float,
-) -> tuple[Spec, Spec]:
-    """Each token's experts, best first, and their weights."""
-    check_array("router.weight", weight, ("E", "H"), FLOAT_DTYPES)
-    experts, hidden = weight.shape
-    check_range("the number of experts in router.weight", experts, 1, MAX_EXPERTS)
-    check_width("the width of router.weight", hidden)
-    check_array("x", x, ("T", hidden), ACTIVATION_DTYPES)
-    for name, spec in (("router.bias", bias), ("router.selection_bias", selection_bias)):
-        if spec is not None:
-            check_array(name, spec, (experts,), FLOAT_DTYPES)
-    check_choice("router.scoring", scoring, ("softmax", "sigmoid"))
-    check_choice("router.group_scoring", group_scoring, ("top2", "max"))
-    if num_groups < 1 or experts % num_groups:
-        raise ValueError(f"router.num_groups must divide the {experts} experts, not {num_groups}")
-    check_range("router.top_groups", top_groups, 1, num_groups)
-    check_range("router.top_k", top_k, 1, min(experts // num_groups * top_groups, MAX_TOP_K))
-    if not -math.inf < scaling_factor < math.inf:
-        raise ValueError(f"router.scaling_factor must be finite, not {scaling_factor}")
-    shape = x.shape[0], top_k
-    return Spec(shape, "int32"), Spec(shape, "float32")

@@ -26,17 +26,18 @@ def _check_api_version() -> None:
 
 
 def _target(op: Op) -> str:
-    return f"twinmoe_{op.name}"
+    """Programs that export a block allow `moe`'s target by name. The handler is told the op."""
+    return f"twinmoe_{op.name.removesuffix('_block')}"
 
 
 def register(ops: Sequence[Op]) -> None:
     """Starts no backend. A CPU-only build registers for CUDA too, to give its own error there."""
     _check_api_version()
-    for op in ops:
+    for target, op in {_target(op): op for op in ops}.items():
         # XLA may record launches and replay them, but then no handler could report a missing rank.
         for platform in "cpu", "CUDA":
             handler = _native.xla_handler(cuda=platform == "CUDA", recordable=not op.meets_ranks)
-            jax.ffi.register_ffi_target(_target(op), handler, platform=platform)
+            jax.ffi.register_ffi_target(target, handler, platform=platform)
 
 
 def specs(op: Op, arrays: dict[str, jax.Array]) -> list[Spec | None]:

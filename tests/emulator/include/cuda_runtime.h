@@ -17,8 +17,8 @@
 #define __launch_bounds__(...)
 
 struct dim3 {
-  unsigned x, y;
-  dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -29,7 +29,8 @@ inline int sm_count = 3;
 inline int major = 8;
 inline int shared_per_sm = 228 << 10;
 
-void run_grid(dim3 grid, int threads, size_t shared_bytes, const std::function<void()>& kernel);
+void run_grid(dim3 grid, bool clustered, int threads, size_t shared_bytes,
+              const std::function<void()>& kernel);
 void require(bool condition, const char* fault);
 void sync_block();
 void sync_threads(int barrier, int threads);
@@ -49,6 +50,7 @@ void wait_for_next_generation(const Barrier& barrier);
 void pause();
 
 char* shared_memory();
+char* first_shared_memory();  // of the cluster
 
 // Copies land as late as a wait allows. Until then their targets hold poison.
 void start_copy(void* shared, const void* global);
@@ -84,6 +86,7 @@ using std::max;
 using std::min;
 
 inline void __syncthreads() { emulator::sync_block(); }
+inline void __threadfence() {}
 inline void __syncwarp() { emulator::gather(0); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
@@ -105,6 +108,7 @@ inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
   return distances;
 }
 
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
@@ -155,6 +159,7 @@ enum {
   cudaFuncAttributePreferredSharedMemoryCarveout,
   cudaSharedmemCarveoutMaxShared,
   cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeClusterDimension,
   cudaIpcMemLazyEnablePeerAccess,
   cudaHostAllocPortable,
   cudaHostAllocMapped,
@@ -171,6 +176,7 @@ struct cudaLaunchAttribute {
   int id;
   struct {
     int programmaticStreamSerializationAllowed;
+    dim3 clusterDim;
   } val;
 };
 
@@ -218,7 +224,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, auto kernel,
   if (grid.x * grid.y == 0 || config->dynamicSmemBytes + 1024 > size_t(emulator::shared_per_sm)) {
     return cudaErrorInvalidValue;
   }
-  emulator::run_grid(grid, config->blockDim.x, config->dynamicSmemBytes,
+  emulator::run_grid(grid, config->numAttrs > 1, config->blockDim.x, config->dynamicSmemBytes,
                      [&] { kernel(arguments...); });
   return cudaSuccess;
 }

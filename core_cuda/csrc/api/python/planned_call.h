@@ -23,7 +23,7 @@ inline void check(const char* error) {
 class PlannedCall {
  public:
   using Spec = std::pair<std::vector<int64_t>, std::string>;
-  static constexpr size_t kMaxArrays = 32;
+  static constexpr size_t kMaxArrays = 40;
 
   PlannedCall(std::string op, std::string names, std::string options, std::vector<Spec> specs)
       : op_(op), names_(names), options_(options), specs_(specs) {

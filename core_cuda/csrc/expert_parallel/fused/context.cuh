@@ -57,7 +57,8 @@ struct Context : hopper::Context<T, Codec, Shape> {
   __device__ Context(const Context& worker, int gemm)
       : Gemm(worker.fused.gemms[gemm], worker.shared, worker.warp, 0), fused(worker.fused) {}
 
-  __device__ int teams() const { return 1; }
+  static constexpr int share = 0;
+  __device__ int shares() const { return 1; }
   __device__ bool gathers() const { return false; }
   __device__ const FusedProblem& problem() const { return fused.problem; }
   __device__ Note& task(int index) const { return reinterpret_cast<Note&>(this->note(index)); }

@@ -30,11 +30,12 @@ void launch_tile(const gpu::Launcher& launcher, const Stages& stages) {
   arguments.grouping = stages.workspace.grouping;
   for (int i = 0; i < 2; ++i) {
     const Stage& stage = arguments.stages[i] = stages.gemms[i];
-    arguments.gemms[i] = hopper::describe_gemm<Ctx>(problem.layer, stage.projection);
+    const marlin::Projection& projection = stages.projections[i];
+    arguments.gemms[i] = hopper::describe_gemm<Ctx>(problem.layer, projection);
     Phase& phase = arguments.phases[i];
     if (i == 0 || stage.quantizes || stage.conversion.target)
-      phase.chores = ceil_div(stage.projection.blocks.shape.capacity, Ctx::kChoreRows);
-    phase.tiles = ceil_div(stage.projection.matrix.rows, Ctx::kRows);
+      phase.chores = ceil_div(projection.blocks.shape.capacity, Ctx::kChoreRows);
+    phase.tiles = ceil_div(projection.matrix.rows, Ctx::kRows);
     // A chore then has as long as a tile takes, before any worker comes to need it.
     phase.lead = ceil_div(sms * Ctx::kWorkersPerSm, phase.tiles) + 1;
   }

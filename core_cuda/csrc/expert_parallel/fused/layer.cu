@@ -26,8 +26,7 @@ class Recorder {
   }
 
   void project(const marlin::Projection& projection) {
-    next().projection = projection;
-    ++projected_;
+    stages_.projections[projected_++] = projection;
   }
 
  private:
@@ -43,7 +42,7 @@ void run(const FusedProblem& problem, Stream stream) {
   const LayerProblem& layer = problem.layer;
   const Launcher launcher(stream);
   const marlin::Workspace workspace(layer, /*hopper=*/true);
-  fused::Stages stages{problem, workspace, {}};
+  fused::Stages stages{problem, workspace, {}, {}};
   Recorder recorder(stages);
   marlin::StageOrder(layer, workspace, recorder).run();
   with_half_type(layer.dtype, [&]<class T>(T) {

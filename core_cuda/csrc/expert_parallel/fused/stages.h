@@ -7,9 +7,8 @@
 
 namespace twinmoe::fused {
 
-// One GEMM, and what is done before it.
+// What is done before a GEMM.
 struct Stage {
-  marlin::Projection projection;
   DivideByInputScales calibration;  // if it has a target
   bool quantizes;                   // its inputs, in place
   Float16Rows conversion;           // if it has a target
@@ -19,6 +18,7 @@ struct Stages {
   const FusedProblem& problem;
   const marlin::Workspace& workspace;
   Stage gemms[2];
+  marlin::Projection projections[2];
 };
 
 // Defined in launch.cuh, and instantiated for each format in marlin/variants/fused/.

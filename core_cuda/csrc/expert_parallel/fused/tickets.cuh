@@ -7,6 +7,7 @@
 #include "expert_parallel/fused/context.cuh"
 #include "marlin/hopper/blocks.cuh"
 #include "marlin/hopper/feeder.cuh"
+#include "routing/progress.cuh"
 
 namespace twinmoe::fused {
 
@@ -43,18 +44,6 @@ __device__ __forceinline__ unsigned draw_ticket(const Ctx& worker) {
     ticket = shown;
   }
   return uniform(ticket);
-}
-
-// Only workers of this GPU can hold it up, so running out of tries means a bug.
-template <class Meanwhile>
-__device__ __forceinline__ void await_progress(const unsigned& progress, unsigned least,
-                                               Meanwhile meanwhile) {
-  for (unsigned tries = 0; unsigned(uniform(ptx::acquire(progress))) < least; ++tries) {
-    if (tries == 0) meanwhile();
-    if (tries == 1 << 27) ptx::trap();
-    ptx::pause();
-  }
-  __syncwarp();
 }
 
 template <class Ctx>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "marlin/hopper/context.cuh"
+#include "routing/progress.cuh"
 #include "routing/scan.cuh"
 
 namespace twinmoe::marlin::hopper {
@@ -64,6 +65,7 @@ class SmallGrouping {
 
   __device__ __forceinline__ void read_routing() {
     const Routing& routing = slots_.routing;
+    if (arguments_.routed_slots) await_progress(*arguments_.routed_slots, slots_.count, [] {});
     routing.read_experts(experts_, lane(), kLanes, slots_.count);
     if (arguments_.projection.row_weights)
       routing.read_weights(weights_, lane(), kLanes, slots_.count);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "marlin/merge.cuh"
+#include "marlin/overlap.h"
 #include "ptx/hopper.cuh"
 
 namespace twinmoe::marlin::hopper {
@@ -56,6 +57,7 @@ struct StepPart {
 struct Arguments {
   Projection projection;
   UngroupedSlots ungrouped;
+  const unsigned* routed_slots;  // see LayerProblem; null where the routing is complete
   SharedLayout layout;
   Partials partials;
 
@@ -71,11 +73,13 @@ struct Arguments {
   int run;        // tiles of one block that a worker takes in a row
   int runs;       // in a block
   int band;       // blocks that take turns, so that they find their weights in L2
-  int teams;      // in a worker
+  int teams;      // in a thread block
+  int shares;     // of a tile's steps: the teams of a cluster, which is one worker
   bool splits;    // workers may share a tile
   bool resident;  // the ring of stages holds whole rows, a whole number of times
   bool batch_invariant;
-  bool early;  // see Gemm
+  bool may_be_idle;  // as all passes but one are; see marlin/passes.h
+  Overlap overlap;
 };
 
 struct RingPosition {
@@ -105,11 +109,12 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr int kTokenScaleBytes = kFp8Cores ? Base::kTokens * sizeof(float) : 0;
   static constexpr int kAlignment = kNarrow ? 128 : kAtomBytes;  // of a stage
   static constexpr int kNoteBytes = sizeof(Note) + Base::kTokens * sizeof(float);
+  static constexpr int kPartBytes = Base::kWarps * kLanes * sizeof(typename Base::Sums);
   static constexpr bool kMayGather = kNarrow && kIsInteger<Codec>;
 
   const Arguments& arguments;
   // A narrow tile's steps may be dealt to several teams, each with its own warps and shared memory.
-  const int team;
+  const int team, share;  // its number in the thread block, and in the cluster
 
   __device__ explicit Context(const Arguments& given)
       : Context(given, uniform(threadIdx.x / kLanes),
@@ -120,12 +125,16 @@ struct Context : WarpTile<T, Codec, Shape> {
                 warp_in_block - own_team * (kThreads / kLanes), own_team) {}
 
   __device__ Context(const Arguments& given, char* own_shared, int own_warp, int own_team)
-      : Base{given.projection, own_shared, own_warp}, arguments(given), team(own_team) {}
+      : Base{given.projection, own_shared, own_warp},
+        arguments(given),
+        team(own_team),
+        share(kNarrow ? blockIdx.y * given.teams + own_team : 0) {}
 
   __device__ bool gathers() const { return kMayGather && arguments.projection.gathers; }
   __device__ const SharedLayout& layout() const { return arguments.layout; }
 
   __device__ int teams() const { return kNarrow ? arguments.teams : 1; }
+  __device__ int shares() const { return kNarrow ? arguments.shares : 1; }
   static __device__ unsigned loader_thread() { return threadIdx.x % kLoaderThreads; }
 
   // A stage's operands have landed, and all warps are done with them.

@@ -81,7 +81,7 @@ struct Feeder {
                                              const InputCopier<Ctx>& inputs, const Run& run,
                                              bool with_inputs) {
 #pragma unroll 1
-    for (int step = run.begin + context.team;;) {
+    for (int step = run.begin + context.share;;) {
       if (started > 0) [[unlikely]] {
         --started;
       } else if (step == context.arguments.short_step) [[unlikely]] {
@@ -92,7 +92,7 @@ struct Feeder {
       if (with_inputs) inputs.template copy<Passes>(step, position.stage);
       ptx::arrive_after_copies(context.full(position.stage));
       position.advance(context.layout().stages);
-      if ((step += context.teams()) >= run.end) return;
+      if ((step += context.shares()) >= run.end) return;
       wait_for_room(context);
     }
   }

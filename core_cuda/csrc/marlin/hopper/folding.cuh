@@ -1,28 +1,28 @@
-// Turns bfloat16 scales into float16 ones, which `FoldedInt4` multiplies into its codes.
+// Turns bfloat16 scales into float16 ones, which go into the weights.
 //
 // float16 lacks their range, so each row's scales are multiplied by a gain, a power of two. A scale
-// that would overflow lowers its row's gain, and the sums so far with it. The products are exact
-// down to 2^-20 of a row's largest scale.
+// that would overflow lowers its row's gain, and the sums so far with it. Int4's products are
+// exact down to 2^-20 of a row's largest scale.
 #pragma once
 
 #include "marlin/hopper/context.cuh"
 
 namespace twinmoe::marlin::hopper {
 
-template <class Ctx>
+template <int Strips>
 class ScaleGains {
  public:
-  using Pairs = Vector<uint32_t, Ctx::kStrips>;  // a value for each of a strip's two rows
+  using Pairs = Vector<uint32_t, Strips>;  // a value for each of a strip's two rows
 
   __device__ ScaleGains() {
 #pragma unroll
     for (uint32_t& pair : gains_.at) pair = both_power_of_two<Bfloat16>(126);
   }
 
-  __device__ __forceinline__ typename Ctx::Units units() const {
-    typename Ctx::Units units;
+  __device__ __forceinline__ Vector<float, 2 * Strips> units() const {
+    Vector<float, 2 * Strips> units;
 #pragma unroll
-    for (int row = 0; row < Ctx::kLaneRows; ++row) units[row] = unit(row);
+    for (int row = 0; row < 2 * Strips; ++row) units[row] = unit(row);
     return units;
   }
 
@@ -50,7 +50,7 @@ class ScaleGains {
   __device__ __forceinline__ Pairs amplify(const Pairs& scales) const {
     Pairs halves;
 #pragma unroll
-    for (int strip = 0; strip < Ctx::kStrips; ++strip) {
+    for (int strip = 0; strip < Strips; ++strip) {
       const uint32_t pair = multiply_pair<Bfloat16>(scales[strip], gains_[strip]);
       halves[strip] =
           narrow_pair<Float16>(widen_from<Bfloat16>(&pair, 0), widen_from<Bfloat16>(&pair, 1));
@@ -61,7 +61,7 @@ class ScaleGains {
   template <class ScaleSums>
   __device__ __forceinline__ void lower(const Pairs& scales, ScaleSums scale_sums) {
 #pragma unroll
-    for (int strip = 0; strip < Ctx::kStrips; ++strip) {
+    for (int strip = 0; strip < Strips; ++strip) {
       // Four lanes have the same rows.
       uint32_t largest = scales[strip] & both(0x7f80);
       largest = __vmaxu2(largest, __shfl_xor_sync(kWholeWarp, largest, 1));

@@ -6,6 +6,7 @@
 #include "marlin/hopper/loader.cuh"
 #include "marlin/hopper/narrow.cuh"
 #include "marlin/hopper/requantize.cuh"
+#include "marlin/hopper/teams.cuh"
 #include "marlin/hopper/wide.cuh"
 
 namespace twinmoe::marlin::hopper {
@@ -56,13 +57,18 @@ __device__ __forceinline__ typename Ctx::Units multiply_tile(const Ctx& context,
 // A warp past the end of the matrix multiplies the last panel again, since wgmma needs all four.
 template <class Ctx>
 __device__ __forceinline__ void consume(Ctx context) {
-  // No stage fills before this, and a barrier's bounded wait must not time another kernel.
-  ptx::wait_for_previous_kernel();
+  const Overlap overlap = context.arguments.overlap;
+  if (overlap.signal == Overlap::kAtOnce) ptx::let_next_kernel_start();
+  if (!overlap.beside()) {
+    // No stage fills before this, and a barrier's bounded wait must not time a stranger's kernel.
+    ptx::wait_for_previous_kernel();
+    if (overlap.signal == Overlap::kAfterWait) ptx::let_next_kernel_start();
+  }
   if (context.gathers()) hold_token(context);
   RingPosition position;
   for (int index = 0;; index = context.next_note(index)) {
     ptx::wait(context.full(position.stage), position.lap);
-    ptx::let_next_kernel_start();
+    if (overlap.signal == Overlap::kWhenBusy) ptx::let_next_kernel_start();
     const int count = uniform(context.note(index).block.count);
     if (count == 0) return;
     typename Ctx::Sums sums = {};
@@ -71,11 +77,12 @@ __device__ __forceinline__ void consume(Ctx context) {
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
     auto units = multiply_tile(context, position, uniform(context.note(index).steps), count, sums);
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
+    if (overlap.beside()) ptx::wait_for_previous_kernel();
     Note& note = context.note(index);
     // With a `continue` in its place, ptxas no longer knows that a warp stays together.
     bool complete;
     if constexpr (Ctx::kNarrow) {
-      complete = merge_teams(context, sums, units);
+      complete = TeamSums(context, sums).merge(units);
     } else {
       complete = merge_partial_sums(context, note.sharers, note.block.count, sums, units);
     }
@@ -83,7 +90,7 @@ __device__ __forceinline__ void consume(Ctx context) {
       finish_tile(context, note.block, note.row_tile,
                   {note.row_weights(), note.global_scales[0], 2}, sums, units);
     }
-    if (context.projection.quantizing != Quantizing::kNone && context.team == 0) {
+    if (context.projection.quantizing != Quantizing::kNone && context.share == 0) {
       context.lane = ptx::read_lane();
       requantize_tile(context, {note.block.expert, note.block.first, uniform(note.block.count)},
                       note.row_tile);
@@ -100,6 +107,8 @@ __device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, 
     ptx::initialize(context.empty(context.lane), Ctx::kWarps * kLanes);
   }
   __syncthreads();
+  // A thread block may write to another's shared memory only once that one has started.
+  if (Ctx::kNarrow && gridDim.y > 1) ptx::meet_cluster();
 
   // The copying warps give up registers for the sums.
   constexpr bool kWide = Ctx::kTokens > kMiddleTile.tokens;
@@ -118,6 +127,11 @@ template <class Ctx>
 __global__ void __launch_bounds__(Ctx::kThreads* Ctx::kBlocksPerSm, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   if constexpr (ptx::kHasWgmma) {
+    if (arguments.may_be_idle && arguments.projection.blocks.count() == 0) {
+      ptx::let_next_kernel_start();
+      if (blockIdx.x == 0) ptx::wait_for_previous_kernel();  // the next waits for this one alone
+      return;
+    }
     const Ctx context(arguments);
     take_roles(
         context, [&]() TWINMOE_INLINED { produce(context); },

@@ -70,10 +70,11 @@ SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int bud
   layout.stage_bytes = round_up(layout.panels + Ctx::kPanels * layout.panel_bytes, Ctx::kAlignment);
   layout.note_bytes = Ctx::kNoteBytes;
   layout.team_bytes = budget;
+  // The first team has no part of its own, but takes those of the cluster's other thread blocks.
+  const int parts = arguments.shares > 1 ? std::max(arguments.shares / arguments.teams - 1, 1) : 0;
   for (layout.stages = most_stages; layout.stages > 0; --layout.stages) {
     layout.part = SharedLayout::kNotes + (layout.stages + 1) * layout.note_bytes;
-    layout.tables =
-        layout.part + (arguments.teams > 1) * Ctx::kWarps * kLanes * sizeof(typename Ctx::Sums);
+    layout.tables = layout.part + parts * Ctx::kPartBytes;
     layout.token = round_up(layout.tables + table_bytes, 128);
     layout.gathered = layout.token + projection.gathers * 2 * projection.matrix.columns;
     layout.ring =
@@ -124,16 +125,20 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   Arguments arguments = describe_gemm<Ctx>(problem, gemm.projection);
   arguments.ungrouped = gemm.ungrouped;
   arguments.partials = {gemm.workspace.partials, gemm.arrivals};
-  arguments.early = gemm.early;
+  arguments.routed_slots = gemm.overlap.beside() ? problem.routed_slots : nullptr;
+  arguments.overlap = gemm.overlap;
+  arguments.may_be_idle = problem.batches.bounded() && gemm.overlap.early();
 
   const int row_tiles = ceil_div(gemm.projection.matrix.rows, Ctx::kRows);
   const int64_t most_tiles = int64_t{gemm.workspace.max_blocks} * row_tiles;
   const bool may_split = !problem.batch_invariant && arguments.steps >= kMinTeamSteps;
-  const Residency residency = Ctx::kNarrow ? place_narrow(device, most_tiles, may_split)
-                                           : Residency{1, 1, device.shared_per_block};
+  const int64_t sharing_tiles =
+      most_tiles * (choice.gate_beside_up ? gemm.projection.matrix.stack : 1);
+  const Residency residency = Ctx::kNarrow ? place_narrow(device, sharing_tiles, may_split)
+                                           : Residency{.shared_bytes = device.shared_per_block};
   const int workers = std::min<int64_t>(device.sms * residency.blocks_per_sm,
                                         choice.splits ? gemm.workspace.max_workers : most_tiles);
-  arguments.teams = residency.teams;
+  arguments.teams = residency.teams, arguments.shares = residency.teams * residency.cluster;
   // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight.
   const int most_stages = problem.grouped() ? kMaxStages : Ctx::kNarrow ? 3 : 4;
   const int team_bytes = residency.shared_bytes / residency.teams / 128 * 128;
@@ -146,8 +151,8 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
       choice.splits && arguments.run == 1 && gemm.projection.quantizing == Quantizing::kNone;
 
   const int shared_bytes = Ctx::kNarrow ? residency.shared_bytes : arguments.layout.bytes();
-  launcher.launch<gemm_kernel<Ctx>>(workers, arguments.teams * Ctx::kThreads, shared_bytes,
-                                    arguments);
+  launcher.launch<gemm_kernel<Ctx>>(gpu::Grid::of_clusters(workers, residency.cluster),
+                                    arguments.teams * Ctx::kThreads, shared_bytes, arguments);
 }
 
 }  // namespace twinmoe::marlin::hopper

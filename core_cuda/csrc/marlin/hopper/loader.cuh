@@ -26,8 +26,8 @@ class Loader {
         write_note(context_, grouping_, context_.note(note++), block, run);
         const PanelCopier<Ctx> weights(context_, block.expert, run.row_tile);
 #pragma unroll 1
-        for (int step = run.begin + context_.team; step < run.end && started < stages();
-             step += context_.teams()) {
+        for (int step = run.begin + context_.share; step < run.end && started < stages();
+             step += context_.shares()) {
           step == arguments_.short_step ? weights.copy_short(step, started++)
                                         : weights.copy(step, started++);
         }
@@ -39,10 +39,11 @@ class Loader {
     for (int round = 0;; ++round) {
       Run run = schedule_[round];
       if (run.end == 0) break;
-      const RowBlock block = grouping_.open(run.block, run.row_tile == 0 && context_.team == 0);
+      const RowBlock block = grouping_.open(run.block, run.row_tile == 0 && context_.share == 0);
       const InputCopier<Ctx> inputs(context_, grouping_, block);
       grouping_.fetch_ahead([&] { return schedule_[round + 1].block; });
-      if (round == 0 && arguments_.early) ptx::wait_for_previous_kernel();
+      if (round == 0 && arguments_.overlap.wait == Overlap::kForInputs)
+        ptx::wait_for_previous_kernel();
 
       // A ring that holds whole rows comes round to the same inputs, and finds them in place.
       int missing = arguments_.resident ? stages() : INT32_MAX;
@@ -73,17 +74,19 @@ __device__ __forceinline__ void produce(const Ctx& context) {
   const Arguments& arguments = context.arguments;
   const auto copy = [&](auto& grouping) TWINMOE_INLINED {
     Loader loader(context, grouping);
-    if (arguments.early) loader.start_weights();
+    if (arguments.overlap.early()) loader.start_weights();
     loader.copy_tiles();
+    // The next kernel waits for this one alone, even where this has no tile.
+    if (arguments.overlap.beside()) ptx::wait_for_previous_kernel();
   };
   if (Ctx::kNarrow && arguments.ungrouped.count) {
     SmallGrouping grouping(arguments, context.shared + context.layout().tables);
-    if (!arguments.early) ptx::wait_for_previous_kernel();
+    if (!arguments.overlap.early()) ptx::wait_for_previous_kernel();
     grouping.read_routing();
     copy(grouping);
   } else {
     TabledGrouping grouping(arguments.projection);
-    if (!arguments.early) ptx::wait_for_previous_kernel();
+    if (!arguments.overlap.early()) ptx::wait_for_previous_kernel();
     copy(grouping);
   }
 }

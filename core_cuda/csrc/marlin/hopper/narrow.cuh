@@ -26,7 +26,7 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrow(const Ctx& contex
   const unsigned matrix = unsigned(context.lane) / 8;
   Rescaler<Ctx> rescaler;
 #pragma unroll 1
-  for (int step = context.team; step < context.arguments.steps; step += context.teams()) {
+  for (int step = context.share; step < context.arguments.steps; step += context.shares()) {
     ptx::wait(context.full(position.stage), position.lap);
     Weights weights(context, position.stage);
     const char* row = context.inputs(position.stage) + token * 2 * kSquare;
@@ -76,36 +76,6 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrow(const Ctx& contex
     position.advance(context.layout().stages);
   }
   return How == Scaling::kRescaling ? rescaler.units() : Ctx::ones();
-}
-
-// Adds the other teams' sums to the first's, in order. Returns whether this is the first.
-template <class Ctx>
-__device__ __forceinline__ bool merge_teams(const Ctx& context, typename Ctx::Sums& sums,
-                                            typename Ctx::Units& units) {
-  if (context.teams() == 1) return true;
-  constexpr int kThreads = Ctx::kWarps * kLanes;
-  const auto part = [&](int teams_on, int octet) -> Vector<float, 4>& {
-    char* parts = context.shared + context.layout().part + teams_on * context.layout().team_bytes;
-    return reinterpret_cast<Vector<float, 4>*>(
-        parts)[octet * kThreads + context.warp * kLanes + context.lane];
-  };
-#pragma unroll
-  for (int octet = 0; octet < Ctx::kOctets; ++octet) {
-    scale(sums[octet][0], units);
-    if (context.team > 0) part(0, octet) = bit_cast<Vector<float, 4>>(sums[octet][0]);
-  }
-  units = Ctx::ones();
-  ptx::meet<1>(context.teams() * kThreads);
-  for (int other = 1; context.team == 0 && other < context.teams(); ++other) {
-#pragma unroll
-    for (int octet = 0; octet < Ctx::kOctets; ++octet) {
-      const Vector<float, 4> values = part(other, octet);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[octet][0].values[i] += values[i];
-    }
-  }
-  ptx::meet<1>(context.teams() * kThreads);
-  return context.team == 0;
 }
 
 }  // namespace twinmoe::marlin::hopper

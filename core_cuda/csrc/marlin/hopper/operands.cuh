@@ -71,6 +71,13 @@ class StageWeights {
     return terms;
   }
 
+  // The E8M0 scales of a strip's two rows as bfloat16. Of the four lanes that have those rows,
+  // each takes another 32 inputs.
+  __device__ __forceinline__ uint32_t own_powers(int strip) const {
+    const int line = e8m0_line(unsigned(context_.lane) % 4 * 2);
+    return prepare_rows<Bfloat16>(Codec{}, {bytes(strip, line), 0});
+  }
+
   // The zero points of a strip's two rows, a byte each.
   __device__ __forceinline__ uint32_t zeros(int strip, int fragment) const {
     return bytes(strip, context_.arguments.zero_lines[fragment / 2]);

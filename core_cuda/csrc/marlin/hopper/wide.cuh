@@ -129,7 +129,7 @@ class TileProduct {
   WeightFragment<T> fragments_[2][kChunk];
   SumFragment unscaled_[Octets] = {};
   Rescaler<Ctx> rescaler_;
-  ScaleGains<Ctx> gains_;
+  ScaleGains<Ctx::kStrips> gains_;
 };
 
 // Runs a tile with the narrowest wgmma that holds `count` tokens.

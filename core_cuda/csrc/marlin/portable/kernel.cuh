@@ -93,7 +93,7 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
       // Unsplit tiles sum in one order, whatever the variant.
       .whole_tiles = gemm.problem.batch_invariant,
       .resident = resident,
-      .early = gemm.early};
+      .early = gemm.overlap.early()};
   const int workers = std::min(device.sms * blocks_per_sm, gemm.workspace.max_workers);
   launcher.launch<gemm_kernel<Ctx>>(workers, Ctx::kThreads,
                                     Ctx::shared_bytes(arguments.input_slots), arguments);

@@ -6,7 +6,7 @@
 
 template <class T, class Codec>
 void twinmoe::marlin::launch_gemm(const gpu::Launcher&, const Gemm&) {
-  throw std::runtime_error("twinmoe was built without this weight format; see TWINMOE_FORMATS");
+  throw std::runtime_error(kFormatNotBuilt);
 }
 #else
 #include "marlin/gemm.cuh"

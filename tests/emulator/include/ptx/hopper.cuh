@@ -26,6 +26,13 @@ void meet(int threads) {
   emulator::sync_threads(Place, threads);
 }
 
+// Blocks run one after the other.
+inline void meet_cluster() {}
+
+inline char* in_first_block(char* shared) {
+  return emulator::first_shared_memory() + (shared - shared_memory());
+}
+
 constexpr uint64_t kEvictNormally = 0, kEvictFirst = 1;
 
 // Bulk copies land at once, before any other thread runs.
@@ -66,7 +73,7 @@ inline uint32_t describe(const void* rows) {
   return (static_cast<const char*>(rows) - shared_memory()) / 16;
 }
 
-enum class Operands { kBf16, kF16, kE4M3 };
+enum class Operands { kBf16, kF16, kE4M3, kE5M2 };
 
 // The FP8 tensor cores cut each term, and the result, to 14 bits of the largest.
 inline float add_in_14_bits(const std::array<float, 33>& terms) {
@@ -97,8 +104,12 @@ void wgmma(Sums d, const uint32_t (&a)[4], uint32_t b, bool add) {
         terms[0] += widen_from<T>(&weights, 0) * widen_from<T>(&inputs, 0) +
                     widen_from<T>(&weights, 1) * widen_from<T>(&inputs, 1);
       } else {
-        for (int j = 0; j < 4; ++j)
-          terms[1 + 4 * word + j] = E4M3::decode(weights >> 8 * j) * E4M3::decode(inputs >> 8 * j);
+        for (int j = 0; j < 4; ++j) {
+          const uint8_t byte = weights >> 8 * j;
+          const float weight =
+              Kind == Operands::kE4M3 ? E4M3::decode(byte) : widen(Float16{uint16_t(byte << 8)});
+          terms[1 + 4 * word + j] = weight * E4M3::decode(inputs >> 8 * j);
+        }
       }
     }
     d(i) = Kind <= Operands::kF16 ? terms[0] : add_in_14_bits(terms);

@@ -17,9 +17,16 @@ constexpr auto fma_bf16x2 = fma_pairs<Bfloat16>;
 
 inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
+inline uint32_t look_up(uint32_t low, uint32_t high, uint32_t indices) {
+  emulator::require(!(indices & 0x8888), "an index over 7");
+  return __byte_perm(low, high, indices);
+}
 inline uint32_t extend_bytes(uint32_t word, int low, int high) {
   const auto bytes = bit_cast<Vector<int8_t, 4>>(word);
   return bit_cast<uint32_t>(Vector<int16_t, 2>{bytes[low], bytes[high]});
+}
+inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
 }
 inline uint32_t repeat_half(uint32_t pair, int high) {
   return (pair >> 16 * high & 0xffff) * 0x10001;

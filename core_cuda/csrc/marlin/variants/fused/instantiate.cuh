@@ -6,7 +6,7 @@
 
 template <class T, class Codec>
 void twinmoe::fused::launch(const gpu::Launcher&, const Stages&) {
-  throw std::runtime_error("twinmoe was built without this weight format; see TWINMOE_FORMATS");
+  throw std::runtime_error(kFormatNotBuilt);
 }
 #else
 #include "expert_parallel/fused/launch.cuh"

@@ -1,0 +1,97 @@
+// The whole block. It is one op, since only within one may a kernel rely on what the last one does.
+#include "api/layer_ops.h"
+
+namespace twinmoe::ops {
+namespace {
+
+// So few tokens are all latency, and a shared expert then runs beside the router and the others.
+constexpr int kMaxOverlappedTokens = 16;
+
+constexpr int kRoomAfterWeights = 64;  // see LayerProblem
+static_assert(std::rbegin(marlin::PortableTiles<4>::kAll)->tokens <= kRoomAfterWeights &&
+              std::rbegin(marlin::PortableTiles<8>::kAll)->tokens <= kRoomAfterWeights);
+
+class Block {
+ public:
+  Block(const Call& call, Runner& run)
+      : call_(call),
+        shared_(call.within("shared_")),
+        run_(run),
+        x_(call.array("x")),
+        slots_{x_.shape[0], call.number("router_top_k")},
+        has_shared_(shared_.optional_array("up_codes").shape),
+        overlaps_(has_shared_ && x_.shape[0] <= kMaxOverlappedTokens),
+        scratch_{run.scratch_from(0)} {}
+
+  void run() {
+    const Tokens tokens{.x = x_,
+                        .y = call_.array("y"),
+                        .addend = has_shared_ ? take(x_.dtype, x_.shape, x_.count(2)) : Array{},
+                        .ids = take(Dtype::kInt32, slots_, slots_[0] * slots_[1]),
+                        .weights = take(Dtype::kFloat32, slots_, slots_[0] * slots_[1])};
+    const Call router = call_.within("router_");
+    RouteProblem choice = read_router(router);
+    scratch_.take(choice.routed_slots, overlaps_);
+    run_router(run_, choice, router.array("weight"), tokens, free_scratch());
+    if (has_shared_) run_shared(tokens.addend);
+    LayerProblem experts = read_experts(call_);
+    experts.in_block = overlaps_, experts.routed_slots = choice.routed_slots;
+    run_layer(call_, run_, experts, tokens, free_scratch());
+  }
+
+ private:
+  // Parts that overlap each have scratch of their own. Others take turns with the same.
+  int64_t free_scratch() {
+    if (overlaps_) scratch_.bytes = round_up(std::max(scratch_.bytes, run_.scratch_bytes), 256);
+    return scratch_.bytes;
+  }
+
+  Array take(Dtype dtype, const int64_t* shape, int64_t values) {
+    char* data;
+    free_scratch();
+    scratch_.take(data, values * Values{nullptr, dtype}.element_bytes());
+    return {data, dtype, shape, 2};
+  }
+
+  // A gate is a router of one expert.
+  Array run_gate(const Array& gate) {
+    const Tokens tokens{.x = x_,
+                        .y = {},
+                        .addend = {},
+                        .ids = take(Dtype::kInt32, slots_, slots_[0]),
+                        .weights = take(Dtype::kFloat32, slots_, slots_[0] + kRoomAfterWeights)};
+    RouteProblem sigmoid{};
+    sigmoid.top_k = sigmoid.groups = sigmoid.top_groups = sigmoid.scaling_factor = 1;
+    sigmoid.beside = overlaps_;
+    run_router(run_, sigmoid, gate, tokens, free_scratch());
+    return tokens.weights;
+  }
+
+  void run_shared(const Array& y) {
+    const Array gate = shared_.optional_array("gate");
+    const Tokens tokens{
+        .x = x_, .y = y, .addend = {}, .ids = {}, .weights = gate.shape ? run_gate(gate) : Array{}};
+    LayerProblem expert = read_experts(shared_);
+    expert.in_block = overlaps_;
+    const int64_t first = free_scratch();
+    run_layer(shared_, run_, expert, tokens, first);
+    if (!overlaps_) return;
+    Runner measurer{run_.call, run_.named, /*measuring=*/true};  // only that counts its bytes
+    run_layer(shared_, measurer, expert, tokens, first);
+    scratch_.bytes = measurer.scratch_bytes;
+  }
+
+  const Call& call_;
+  const Call shared_;
+  Runner& run_;
+  const Array x_;
+  const int64_t slots_[2];
+  const bool has_shared_, overlaps_;
+  Scratch scratch_;
+};
+
+}  // namespace
+
+void moe_block(const Call& call, Runner& run) { Block(call, run).run(); }
+
+}  // namespace twinmoe::ops

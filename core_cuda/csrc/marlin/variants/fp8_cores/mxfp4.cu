@@ -1,0 +1,3 @@
+#include "marlin/variants/instantiate.cuh"
+
+TWINMOE_INSTANTIATE_GEMM(OnFp8Cores<Mxfp4>)
