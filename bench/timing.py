@@ -11,8 +11,9 @@ Batch = TypeVar("Batch")
 Run = Callable[[Batch], torch.Tensor]
 
 WARM_SAMPLES, SAMPLES = 3, 9
-# Right after a capture, streaming kernels have run up to 15% slower.
-SETTLE_SECONDS = 0.03
+# A capture frees torch's cached memory, after which streaming kernels run up to 15% slower for a
+# while: the longer, the more there was.
+SETTLE_SECONDS, SETTLE_BYTES_PER_SECOND = 0.03, 100e9
 
 
 def median_of(sample: Callable[[], float]) -> float:
@@ -28,13 +29,14 @@ def graph_us(
     Writing it would leave dirty lines for the timed calls to flush.
     """
     graph = torch.cuda.CUDAGraph()
+    cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     # Thread-local, or a CUDA call from one of JAX's threads would break the capture.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         for batch in batches:
             run(batch)
 
     if evictor is not None:
-        time.sleep(SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS + cached / SETTLE_BYTES_PER_SECOND)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
 
     def replay() -> float:

@@ -7,7 +7,7 @@
 namespace twinmoe::gpu {
 namespace {
 
-constexpr int kThreads = 1024, kWarps = kThreads / kLanes;
+constexpr int kThreads = 1024, kListThreads = 512;
 constexpr int kMinSpan = 256;
 
 using Sort = CountingSort<BlockTally>;
@@ -62,11 +62,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kListThreads, 1)
     list_batches_kernel(const __grid_constant__ Passes passes, const Batches batches) {
   const Sort sort(ptx::pinned_shared_memory(), batches.experts);
   BlockTally* const tallies = sort.tallies();
-  const Share share(batches.experts, ceil_div(batches.experts, kThreads));
+  const Share share(batches.experts, ceil_div(batches.experts, kListThreads));
   ptx::follow_previous_kernel();
   const int rows = read_batches(batches, 0, share, tallies, sort.warp_totals());
   int pass = 0;
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (arguments.grouping.row_weights == arguments.routing.weights.data) return;  // or both are null
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
-  for (int expert = warp; expert < batches.experts; expert += kWarps) {
+  for (int expert = warp; expert < batches.experts; expert += kListThreads / kLanes) {
     const BlockTally tally = tallies[expert];
     for (int row = tally.first + lane; row < tally.first + tally.count; row += kLanes)
       arguments.grouping.row_weights[row] = arguments.routing.weights.real(row);
@@ -105,7 +105,7 @@ void launch_group(const Launcher& launcher, const GroupArguments& arguments) {
 
 void launch_list_batches(const Launcher& launcher, const Passes& passes, Batches batches) {
   if (passes.count > 1) batches.most = batches.rows();  // admits any load, and has it added up
-  launcher.launch<list_batches_kernel>(1, kThreads, Sort::shared_bytes(batches.experts), passes,
+  launcher.launch<list_batches_kernel>(1, kListThreads, Sort::shared_bytes(batches.experts), passes,
                                        batches);
 }
 

@@ -1,6 +1,8 @@
 // Stands in for csrc/ptx/math.cuh.
 #pragma once
 
+#include <cuda_runtime.h>
+
 #include "formats/scalars.h"
 
 namespace twinmoe::ptx {
