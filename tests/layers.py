@@ -53,8 +53,8 @@ KERNELS = [
     *UNQUANTIZED,
 ]
 
-# How many tokens each of ten experts gets. Their mean chooses the tile (csrc/marlin/tiles.h), and
-# some overflow it. The last two tiles have a code path for each multiple of 16 rows up to 176.
+# How many tokens each of ten experts gets. Their mean chooses the tile (csrc/marlin/heuristics.h),
+# and some overflow it. The last two tiles have a code path for each multiple of 16 rows up to 176.
 LOADS = {
     "narrow": (1, 8, 9, 0, 3, 0, 0, 0, 0, 2),
     "medium": (1, 8, 9, 16, 17, 0, 3, 0, 0, 6),

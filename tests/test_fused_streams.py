@@ -3,14 +3,20 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import quantizing_oracle
 import twinmoe.torch as tm
 from bench.kernels.stream_ranks import StreamRanks
-from harness import Torch, assert_close, assert_same_bits, tree_map
+from harness import Torch, assert_close, tree_map
 from layers import INT4, NVFP4, calibrate, random_layer
-from test_expert_parallel import run
+from threaded_ranks import Group, run_ranks
+from torch_cases import assert_same
+from twinmoe import _expert_parallel
+from twinmoe._expert_parallel import Options
 from twinmoe._expert_parallel.terms import MODES
+from twinmoe.torch._arguments import describe_all
+from twinmoe.torch._binding import call
 
 pytestmark = pytest.mark.gpu
 
@@ -31,6 +37,30 @@ def changing_routing(step, world, max_tokens, experts, top_k):
     if step % 7 == 0:
         ids %= experts // world
     return counts.tolist(), np.where(rng.random(ids.shape) < (0.1, 0, 0, 0, 1)[step % 5], -1, ids)
+
+
+class TensorGroup(Group):
+    describe, join = staticmethod(describe_all), staticmethod(torch.cat)
+
+    def gather_sizes(self, counts):
+        return torch.stack(self.share(counts)).cpu()
+
+
+def run_collectively(experts, steps, world, activations, max_tokens):
+    """Each rank's result of each step, from the other modes in turn."""
+
+    def body(_, group):
+        own = tree_map_only(torch.Tensor, lambda t: t.chunk(world)[group.rank], experts)
+        results = []
+        for step, (counts, *inputs) in enumerate(steps):
+            # Every seventh step repeats ids, whose weights low_latency adds first.
+            modes = MODES if step % 7 else ("high_throughput", "all_gather")
+            options = Options(modes[step // 3 % len(modes)], activations, True, max_tokens)
+            x, *routing = (t.split(counts)[group.rank] for t in inputs)
+            results.append(_expert_parallel.moe(call, group, x, own, *routing, None, options))
+        return results
+
+    return run_ranks(None, world, body, TensorGroup)
 
 
 @pytest.mark.parametrize("world", [2, 4, 8])
@@ -62,24 +92,19 @@ def test_a_thousand_changing_steps(world, scheme, activations, max_tokens):
     torch.cuda.synchronize()
     ranks.buffer.check()
 
-    backend = Torch("cuda")
-    for step, ((counts, *inputs), parts) in enumerate(zip(steps, results, strict=True)):
-        y, inputs = backend.get(torch.cat(parts)), [*map(backend.get, inputs)]
+    get = Torch("cuda").get
+    collective = run_collectively(experts, steps, world, activations, max_tokens)
+    for step, ((_, *inputs), parts) in enumerate(zip(steps, results, strict=True)):
+        y = torch.cat(parts)
         if step % 50:
-            mode, options = (
-                MODES[step // 3 % 3],
-                {"activations": activations, "batch_invariant": True},
-            )
-            assert_same_bits(
-                y, run(backend, on_host, inputs, counts, mode, max_tokens=max_tokens, **options)
-            )
-        if step % 25 == 0 or max_tokens < 10:
+            assert_same(y, torch.cat([own[step] for own in collective]))
+        if step % 50 == 0 or step % 13 == 0:
+            inputs = [*map(get, inputs)]
             want, certain = layer.expected(*inputs), slice(None)
             if activations:
-                want, certain = quantizing_oracle.moe(
-                    layer, *inputs, activations, on_host._input_scales
-                )
-            assert_close(y[certain], want[certain])
+                scales = on_host._input_scales
+                want, certain = quantizing_oracle.moe(layer, *inputs, activations, scales)
+            assert_close(get(y)[certain], want[certain])
 
 
 def test_one_sender_repeats_exactly():

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -13,7 +14,7 @@ class Group:
     """Notes in `sent` the bytes that each collective hands to other ranks."""
 
     exact = True
-    describe = staticmethod(describe)
+    describe, join = staticmethod(describe), staticmethod(np.concatenate)
 
     def __init__(self, rank, board, barrier):
         self.rank, self.size, self.board, self.barrier = rank, len(board), board, barrier
@@ -35,21 +36,21 @@ class Group:
 
     def all_gather(self, rows):
         self.sent.append(rows.nbytes * (self.size - 1))
-        return np.concatenate(self.share(rows))
+        return self.join(self.share(rows))
 
     def gather_sizes(self, counts):
         return np.stack(self.share(counts))
 
     def exchange(self, rows, sizes, limit=None):
-        parts = np.split(rows, sizes[self.rank].cumsum())[: self.size]
+        parts = [rows[a:b] for a, b in pairwise([0, *accumulate(sizes[self.rank].tolist())])]
         self.sent.append(sum(part.nbytes for part in parts) - parts[self.rank].nbytes)
-        return np.concatenate([theirs[self.rank] for theirs in self.share(parts)])
+        return self.join([theirs[self.rank] for theirs in self.share(parts)])
 
     def all_to_all(self, rows):
         return self.exchange(rows, np.full((self.size, self.size), len(rows) // self.size))
 
 
-def run_ranks(backend, world, body):
+def run_ranks(backend, world, body, kind=Group):
     """Gives each rank's `body(call, group)`."""
     board, barrier, lock = [None] * world, threading.Barrier(world, timeout=120), threading.Lock()
 
@@ -59,7 +60,7 @@ def run_ranks(backend, world, body):
 
     def run(rank):
         try:
-            return body(call, Group(rank, board, barrier))
+            return body(call, kind(rank, board, barrier))
         except threading.BrokenBarrierError:
             return None  # another rank has the error to show
         except BaseException:

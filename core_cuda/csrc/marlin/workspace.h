@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "api/scratch.h"
-#include "marlin/tiles.h"
+#include "marlin/heuristics.h"
 #include "routing/grouping.h"
 
 namespace twinmoe::marlin {
