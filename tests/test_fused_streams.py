@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 import quantizing_oracle
 import twinmoe.torch as tm
@@ -46,12 +45,11 @@ class TensorGroup(Group):
         return torch.stack(self.share(counts)).cpu()
 
 
-def run_collectively(experts, steps, world, activations, max_tokens):
+def run_collectively(shards, steps, activations, max_tokens):
     """Each rank's result of each step, from the other modes in turn."""
 
     def body(_, group):
-        own = tree_map_only(torch.Tensor, lambda t: t.chunk(world)[group.rank], experts)
-        results = []
+        own, results = shards[group.rank], []
         for step, (counts, *inputs) in enumerate(steps):
             # Every seventh step repeats ids, whose weights low_latency adds first.
             modes = MODES if step % 7 else ("high_throughput", "all_gather")
@@ -60,7 +58,7 @@ def run_collectively(experts, steps, world, activations, max_tokens):
             results.append(_expert_parallel.moe(call, group, x, own, *routing, None, options))
         return results
 
-    return run_ranks(None, world, body, TensorGroup)
+    return run_ranks(None, len(shards), body, TensorGroup)
 
 
 @pytest.mark.parametrize("world", [2, 4, 8])
@@ -93,7 +91,7 @@ def test_a_thousand_changing_steps(world, scheme, activations, max_tokens):
     ranks.buffer.check()
 
     get = Torch("cuda").get
-    collective = run_collectively(experts, steps, world, activations, max_tokens)
+    collective = run_collectively(ranks.experts, steps, activations, max_tokens)
     for step, ((_, *inputs), parts) in enumerate(zip(steps, results, strict=True)):
         y = torch.cat(parts)
         if step % 50:

@@ -44,7 +44,7 @@ class StreamRanks:
         shape = buffer.state_shape(world, experts, top_k, max_tokens, each=world)
         self.buffer = local_buffer(shape, torch.cuda.current_device(), timeout)
         self.streams = [torch.cuda.Stream() for _ in range(world)]  # type: ignore[no-untyped-call]
-        self._experts = [
+        self.experts = [
             tree_map_only(Tensor, partial(_share, r, world), experts) for r in range(world)
         ]
 
@@ -60,9 +60,7 @@ class StreamRanks:
         """On the current stream."""
         options = _expert_parallel.Options("fused", activations, batch_invariant, None, self.buffer)
         group = LoneRank(rank, len(self.streams), ())
-        return _expert_parallel.moe(
-            call, group, x, self._experts[rank], ids, weights, None, options
-        )
+        return _expert_parallel.moe(call, group, x, self.experts[rank], ids, weights, None, options)
 
     def each(self, body: Callable[[int], Any]) -> list[Any]:
         """Calls `body(rank)` on each rank's stream, between the current stream's work."""
