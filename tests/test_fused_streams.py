@@ -7,10 +7,9 @@ import torch
 import quantizing_oracle
 import twinmoe.torch as tm
 from bench.kernels.stream_ranks import StreamRanks
-from harness import Torch, assert_close, tree_map
+from harness import Torch, assert_close, assert_same_bits, tree_map
 from layers import INT4, NVFP4, calibrate, random_layer
 from threaded_ranks import Group, run_ranks
-from torch_cases import assert_same
 from twinmoe import _expert_parallel
 from twinmoe._expert_parallel import Options
 from twinmoe._expert_parallel.terms import MODES
@@ -95,7 +94,7 @@ def test_a_thousand_changing_steps(world, scheme, activations, max_tokens):
     for step, ((_, *inputs), parts) in enumerate(zip(steps, results, strict=True)):
         y = torch.cat(parts)
         if step % 50:
-            assert_same(y, torch.cat([own[step] for own in collective]))
+            assert_same_bits(get(y), get(torch.cat([own[step] for own in collective])))
         if step % 50 == 0 or step % 13 == 0:
             inputs = [*map(get, inputs)]
             want, certain = layer.expected(*inputs), slice(None)
