@@ -94,19 +94,20 @@ struct Entry {
   int end;  // of its turns
 };
 
-// Sharing out the turns takes as long as a load, so meanwhile the batches' first rows come into L2.
-__device__ void prefetch(const auto&, Entry, int) {}
+// Sharing out the turns takes as long as a load, so meanwhile a small batch comes into L2. It has
+// `parts` thread blocks for that. A large one would only delay the rows that are needed first.
+__device__ void prefetch(const auto&, Entry, int, int) {}
 
-__device__ void prefetch(const HalfRows& source, Entry batch, int part) {
+__device__ void prefetch(const HalfRows& source, Entry batch, int part, int parts) {
   constexpr int kRows = 2, kMostBytes = 8 << 10;  // for a thread block
   const int rows = min(kRows, batch.count - part * kRows);
-  if (rows <= 0) return;
+  if (rows <= 0 || batch.count > parts * kRows) return;
   ptx::prefetch_bulk(&source.rows.at<char>(batch.first + part * kRows, 0),
                      min(int(rows * source.rows.stride), kMostBytes));
 }
 
-__device__ void prefetch(const SiluMul& source, Entry batch, int part) {
-  prefetch(source.both, batch, part);
+__device__ void prefetch(const SiluMul& source, Entry batch, int part, int parts) {
+  prefetch(source.both, batch, part, parts);
 }
 
 // Takes `size` batches from `base` on. A thread block's turns are consecutive, since a change of
@@ -121,10 +122,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<WholeRows>)
   const Share own(size, ceil_div(unsigned(size), kThreads));
   const int warp = uniform(threadIdx.x / kLanes);
   const int prefetched = blockIdx.x % size, part = blockIdx.x / size;
+  const int parts = ceil_div(gridDim.x, unsigned(size));
   if (batches.counts.data) ptx::follow_previous_kernel();
   read_batches(batches, base, own, entries, totals);
   if (batches.counts.data && prefetched >= own.begin && prefetched < own.end)
-    prefetch(job.source, entries[prefetched], part);
+    prefetch(job.source, entries[prefetched], part, parts);
   int own_turns = 0;
   for (int i = own.begin; i < own.end; ++i)
     entries[i].end = own_turns += turns.count(turns.rows(entries[i].count));
