@@ -5,7 +5,7 @@ namespace twinmoe::ops {
 namespace {
 
 // So few tokens are all latency, and a shared expert then runs beside the router and the others.
-constexpr int kMaxOverlappedTokens = 16;
+constexpr int kMaxOverlappedTokens = marlin::kNarrowTile.tokens;
 
 constexpr int kRoomAfterWeights = 64;  // see LayerProblem
 static_assert(std::rbegin(marlin::PortableTiles<4>::kAll)->tokens <= kRoomAfterWeights &&
@@ -31,11 +31,12 @@ class Block {
                         .weights = take(Dtype::kFloat32, slots_, slots_[0] * slots_[1])};
     const Call router = call_.within("router_");
     RouteProblem choice = read_router(router);
-    scratch_.take(choice.routed_slots, overlaps_);
+    scratch_.take(choice.routed_tokens, overlaps_);
+    const Array gate = add_gate(choice, tokens.y);
     run_router(run_, choice, router.array("weight"), tokens, free_scratch());
-    if (has_shared_) run_shared(tokens.addend);
+    if (has_shared_) run_shared(tokens.addend, gate, choice.routed_tokens);
     LayerProblem experts = read_experts(call_);
-    experts.in_block = overlaps_, experts.routed_slots = choice.routed_slots;
+    experts.in_block = overlaps_, experts.routed_tokens = choice.routed_tokens;
     run_layer(call_, run_, experts, tokens, free_scratch());
   }
 
@@ -53,26 +54,20 @@ class Block {
     return {data, dtype, shape, 2};
   }
 
-  // A gate is a router of one expert.
-  Array run_gate(const Array& gate) {
-    const Tokens tokens{.x = x_,
-                        .y = {},
-                        .addend = {},
-                        .ids = take(Dtype::kInt32, slots_, slots_[0]),
-                        .weights = take(Dtype::kFloat32, slots_, slots_[0] + kRoomAfterWeights)};
-    RouteProblem sigmoid{};
-    sigmoid.top_k = sigmoid.groups = sigmoid.top_groups = sigmoid.scaling_factor = 1;
-    sigmoid.beside = overlaps_;
-    run_router(run_, sigmoid, gate, tokens, free_scratch());
-    return tokens.weights;
+  // Returns the gate's weights. Its logits borrow y, which has room for their parts.
+  Array add_gate(RouteProblem& choice, const Array& y) {
+    const Array gate = shared_.optional_array("gate");
+    if (!gate.shape) return {};
+    const Array weights = take(Dtype::kFloat32, slots_, slots_[0] + kRoomAfterWeights);
+    choice.gate = gate, choice.gate_logits = y.as<float>();
+    choice.gate_weights = weights.as<float>();
+    return weights;
   }
 
-  void run_shared(const Array& y) {
-    const Array gate = shared_.optional_array("gate");
-    const Tokens tokens{
-        .x = x_, .y = y, .addend = {}, .ids = {}, .weights = gate.shape ? run_gate(gate) : Array{}};
+  void run_shared(const Array& y, const Array& weights, const unsigned* routed_tokens) {
+    const Tokens tokens{.x = x_, .y = y, .addend = {}, .ids = {}, .weights = weights};
     LayerProblem expert = read_experts(shared_);
-    expert.in_block = overlaps_;
+    expert.in_block = overlaps_, expert.routed_tokens = routed_tokens;
     const int64_t first = free_scratch();
     run_layer(shared_, run_, expert, tokens, first);
     if (!overlaps_) return;

@@ -89,6 +89,7 @@ void run_router(Runner& run, RouteProblem problem, const Array& weight, const To
     problem.ids = from(tokens.ids, first * problem.top_k).as<int32_t>();
     problem.weights = from(tokens.weights, first * problem.top_k).as<float>();
     run(problem, scratch + problem.scratch_bytes());
+    if (problem.gate_weights) problem.gate_weights += pass;
   }
 }
 

@@ -47,9 +47,9 @@ struct LayerProblem {
   bool unknown_fill;  // of batches, which then run in passes; see marlin/passes.h
   int pass;
   // It follows earlier parts of a block, which may still run. Of what they write it needs only the
-  // routing and the addend. `routed_slots` then counts the slots that the router has finished.
+  // routing and the addend. `routed_tokens` then counts the tokens that the router has finished.
   bool in_block;
-  const unsigned* routed_slots;
+  const unsigned* routed_tokens;
 
   int slots() const { return tokens * routing.top_k; }
   int likely_slots() const { return std::ceil(slots() * fill); }
@@ -87,9 +87,11 @@ struct RouteProblem {
   float scaling_factor;
   int32_t* ids;
   float* weights;
-  float* logits;           // scratch
-  bool beside;             // the previous launch, which is another router's
-  unsigned* routed_slots;  // see LayerProblem; may be null
+  float* logits;            // scratch
+  unsigned* routed_tokens;  // see LayerProblem; may be null
+  // A shared expert's gate is one more row of weights, which may have no data.
+  Values gate;
+  float *gate_logits, *gate_weights;
 
   // For a small batch to occupy a GPU, thread blocks sum parts of a logit.
   static constexpr int kMaxParts = 8;
@@ -97,6 +99,13 @@ struct RouteProblem {
   int64_t scratch_bytes() const { return sizeof(float) * parts() * tokens * experts; }
   TWINMOE_SHARED float* logits_of(int token, int part = 0) const {
     return logits + (token * parts() + part) * experts;
+  }
+
+  // For the gate's logits, which are those of a router with one expert.
+  TWINMOE_SHARED RouteProblem of_gate() const {
+    RouteProblem one = *this;
+    one.experts = 1, one.weight = gate, one.logits = gate_logits, one.gate = {};
+    return one;
   }
 };
 

@@ -77,6 +77,7 @@ void choose(const RouteProblem& problem, int64_t token) {
   for (int i = 0; i < problem.top_k; ++i) {
     problem.weights[token * problem.top_k + i] = final_weight(problem, scores[ids[i]], total);
   }
+  if (problem.gate.data) problem.gate_weights[token] = sigmoid(*problem.of_gate().logits_of(token));
 }
 
 }  // namespace
@@ -85,7 +86,9 @@ void run(const RouteProblem& problem) {
   parallel_for(problem.tokens, problem.experts * problem.hidden / 8,
                [&](int64_t begin, int64_t end) {
                  for (int64_t first = begin; first < end; first += kTokensAtOnce) {
-                   compute_logits(problem, first, std::min<int64_t>(kTokensAtOnce, end - first));
+                   const int tokens = std::min<int64_t>(kTokensAtOnce, end - first);
+                   compute_logits(problem, first, tokens);
+                   if (problem.gate.data) compute_logits(problem.of_gate(), first, tokens);
                  }
                  for (int64_t token = begin; token < end; ++token) choose(problem, token);
                });

@@ -34,7 +34,7 @@ class Stages {
         launcher_(stream),
         workspace_(problem, launcher_.has_wgmma()) {
     if (problem.pass > 0) wait_ = Overlap::kForInputs;
-    if (problem.in_block) wait_ = Overlap::kForOutputs;
+    if (problem.in_block) wait_ = Overlap::kAtEnd;
   }
 
   const marlin::Workspace& workspace() const { return workspace_; }
@@ -112,7 +112,7 @@ class Stages {
   void run(RowProblem problem) {
     problem.shape.beside = std::exchange(just_grouped_, false);
     gpu::run(problem, stream_);
-    if (wait_ == Overlap::kForOutputs) wait_ = Overlap::kForInputs;
+    wait_ = std::min(wait_, Overlap::kForInputs);
   }
 
   void combine(const TokenSum& sum) const { launch_combine(launcher_, sum); }
@@ -121,15 +121,12 @@ class Stages {
   // With `leads`, the next GEMM runs beside this one, and reads the same launch's inputs.
   Overlap overlap_of(const marlin::Projection& projection, bool leads) const {
     using enum Overlap::Signal;
-    if (problem_.in_block && !problem_.routed) {
-      // A shared expert's row weights are its gate's, which may not have finished. The routed layer
-      // learns of its routing by itself, so the sooner it starts the better.
-      const Overlap::Wait wait = projection.row_weights ? Overlap::kForAll : wait_;
-      const bool last = projection.output == problem_.y;
-      return {wait, last || wait == Overlap::kForOutputs ? kAtOnce : kAfterWait};
-    }
+    const bool beside = Overlap{wait_}.beside();
+    // The routed layer learns of its routing by itself, so the sooner it starts the better.
+    if (problem_.in_block && !problem_.routed)
+      return {wait_, beside || projection.output == problem_.y ? kAtOnce : kAfterWait};
     const bool may_hold_up_a_pass = problem_.batches.bounded() && wait_ == Overlap::kForAll;
-    const bool hurries = leads ? wait_ != Overlap::kForOutputs : may_hold_up_a_pass;
+    const bool hurries = leads ? !beside : may_hold_up_a_pass;
     return {wait_, hurries ? kAfterWait : kWhenBusy};
   }
 
@@ -169,7 +166,9 @@ class Stages {
             .count = problem_.slots(),
             .input_step =
                 projection.input == workspace_.activated ? 0 : ceil_div(1 << 16, slots_per_row),
-            .rows = gemms_ == 0 ? workspace_.grouping.slot_rows : nullptr};
+            .rows = gemms_ == 0 ? workspace_.grouping.slot_rows : nullptr,
+            .lone = problem_.tokens == 1 &&
+                    problem_.slots() <= std::min(workspace_.max_blocks, kLanes)};
   }
 
   const LayerProblem& problem_;

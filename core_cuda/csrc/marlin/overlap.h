@@ -9,12 +9,12 @@ namespace twinmoe::marlin {
 
 struct Overlap {
   // The first thing that has to wait for the previous kernel.
-  enum Wait : char { kForAll, kForInputs, kForOutputs };
+  enum Wait : char { kForAll, kForInputs, kForOutputs, kAtEnd };
 
   // When the next kernel may start.
   enum Signal : char {
     kWhenBusy,   // the first stage has landed, which its own copies would otherwise delay
-    kAfterWait,  // not with kForOutputs
+    kAfterWait,  // not with `beside`
     kAtOnce,     // for a next kernel that does not rely on this one having waited
   };
 
@@ -22,7 +22,7 @@ struct Overlap {
   Signal signal = kWhenBusy;
 
   constexpr bool early() const { return wait != kForAll; }       // with the routing and the weights
-  constexpr bool beside() const { return wait == kForOutputs; }  // with the inputs too
+  constexpr bool beside() const { return wait >= kForOutputs; }  // with the inputs too
 };
 
 }  // namespace twinmoe::marlin

@@ -55,6 +55,6 @@ void launch_to_float16(const Launcher& launcher, const Float16Rows& rows);
 // one that writes `slot_rows`.
 void launch_combine(const Launcher& launcher, const TokenSum& sum);
 
-void launch_logits(const Launcher& launcher, const RouteProblem& problem);
+void launch_logits(const Launcher& launcher, RouteProblem problem);
 
 }  // namespace twinmoe::gpu

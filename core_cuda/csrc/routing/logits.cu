@@ -102,19 +102,22 @@ __device__ __forceinline__ void sum_chain(const RouteProblem& problem, int chain
 
 template <class T, class Weight, class Shape>
 __global__ void __launch_bounds__(Shape::kWarps* kLanes, 1)
-    logits_kernel(const RouteProblem problem) {
+    logits_kernel(const RouteProblem given) {
   constexpr int kValues = Shape::kStrips * Shape::kOctets * 4;
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
   const int part = Shape::kOnePart ? blockIdx.y % kParts : 0;
   const int first_token = blockIdx.x * Shape::kTokens;
-  const int first_expert = blockIdx.y / (Shape::kOnePart ? kParts : 1) * Shape::kExperts;
+  const int strip = blockIdx.y / (Shape::kOnePart ? kParts : 1) * Shape::kExperts;
+  const bool gates = strip >= given.experts;
+  const RouteProblem problem = gates ? given.of_gate() : given;
+  const int first_expert = gates ? 0 : strip;
   auto* const totals = reinterpret_cast<float (*)[kValues][kLanes]>(ptx::shared_memory());
   if constexpr (Shape::kOnePart)
     prefetch_chain<Weight, Shape>(problem, part * kChains + warp, first_expert);
-  if (!problem.beside) ptx::wait_for_previous_kernel();
+  ptx::wait_for_previous_kernel();
   // Later kernels may look at this counter as soon as they start.
-  if (problem.routed_slots && blockIdx.x + blockIdx.y == 0) {
-    if (threadIdx.x == 0) *problem.routed_slots = 0, __threadfence();
+  if (problem.routed_tokens && blockIdx.x + blockIdx.y == 0) {
+    if (threadIdx.x == 0) *problem.routed_tokens = 0, __threadfence();
     __syncthreads();
   }
   ptx::let_next_kernel_start();
@@ -142,13 +145,12 @@ __global__ void __launch_bounds__(Shape::kWarps* kLanes, 1)
     if (token < problem.tokens && expert < problem.experts)
       problem.logits_of(token, part)[expert] = logit;
   }
-  ptx::wait_for_previous_kernel();  // the next kernel waits for this one alone
 }
 
 template <class T, class Weight, class Shape>
 void launch_tiles(const Launcher& launcher, const RouteProblem& problem) {
-  const dim3 grid(ceil_div(problem.tokens, Shape::kTokens),
-                  ceil_div(problem.experts, Shape::kExperts) * problem.parts());
+  const int strips = ceil_div(problem.experts, Shape::kExperts) + (problem.gate.data != nullptr);
+  const dim3 grid(ceil_div(problem.tokens, Shape::kTokens), strips * problem.parts());
   const int bytes = Shape::kWarps * Shape::kTokens * Shape::kExperts * sizeof(float);
   launcher.launch<logits_kernel<T, Weight, Shape>>(
       grid, Shape::kWarps * kLanes, launcher.device().pad_to_slot(bytes, grid), problem);
@@ -157,7 +159,14 @@ void launch_tiles(const Launcher& launcher, const RouteProblem& problem) {
 }  // namespace
 
 // Small tiles occupy the GPU and have their loads in flight at once. Large ones re-read less.
-void launch_logits(const Launcher& launcher, const RouteProblem& problem) {
+void launch_logits(const Launcher& launcher, RouteProblem problem) {
+  // A gate shares the launch only if it takes the same kernel.
+  if (const RouteProblem gate = problem.of_gate();
+      gate.weight.data &&
+      (gate.weight.dtype != problem.weight.dtype || gate.parts() != problem.parts())) {
+    launch_logits(launcher, gate);
+    problem.gate = {};
+  }
   with_half_type(problem.x.dtype, [&]<class T>(T) {
     with_float_type(problem.weight.dtype, [&]<class Weight>(Weight) {
       constexpr int kWords = sizeof(Weight) / 2;

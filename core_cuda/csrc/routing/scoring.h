@@ -29,8 +29,11 @@ TWINMOE_SHARED Merit group_merit(const RouteProblem& problem, const float* biase
 #ifdef __CUDA_ARCH__
 #pragma unroll 8  // its loads
 #endif
-  for (int expert = group * size; expert < (group + 1) * size; ++expert) {
-    const float score = fmaxf(biased[expert], -INFINITY);
+  for (int i = 0; i < size; ++i) {
+    // Each group starts elsewhere, or a warp's groups would all read one bank of shared memory.
+    const int turned = i + (group < size ? group : 0);
+    const float score =
+        fmaxf(biased[group * size + turned - (turned < size ? 0 : size)], -INFINITY);
     second = fmaxf(second, fminf(best, score));
     best = fmaxf(best, score);
   }

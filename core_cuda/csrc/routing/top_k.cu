@@ -28,6 +28,7 @@ struct Tables {
 
 template <class Body>
 __device__ void for_each(int count, Body body) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < count; i += blockDim.x) body(i);
 }
 
@@ -81,42 +82,43 @@ __device__ void compute_scores(const RouteProblem& problem, const Tables& tables
   __syncthreads();
 }
 
-// Hands out a warp the best of some merits in turn. Ties go to the lower index.
+// Hands out a warp the best of some merits in turn, and excludes each. Ties go to the lower index.
 //
 // Lane l knows the best two of entries l, l + 32 and so on, and looks again when both are taken.
 class Ranking {
  public:
-  __device__ Ranking(Merit* merits, int count) : merits_(merits), count_(count) { scan({~0u, -1}); }
+  __device__ Ranking(Merit* merits, int count) : merits_(merits), count_(count) {}
 
   __device__ int take() {
+    if (best_.index == kUnknown) scan();
     const Merit merit = __reduce_max_sync(kWholeWarp, best_.merit);
     const int index = __reduce_min_sync(kWholeWarp, best_.merit == merit ? best_.index : INT32_MAX);
-    if (index == best_.index) {
-      best_ = second_, second_.index = -1;
-      if (best_.index < 0) scan({merit, index});
-    }
+    if (index == best_.index) merits_[index] = kExcluded, best_ = second_, second_.index = kUnknown;
     return index;
   }
 
  private:
+  static constexpr int kUnknown = -1;
+
   struct Entry {
-    Merit merit;
-    int index;
+    Merit merit = kExcluded;
+    int index = kUnknown;
   };
 
-  // Among the entries that rank after `taken`.
-  __device__ void scan(Entry taken) {
+  __device__ void scan() {
     best_ = second_ = {kExcluded, INT32_MAX};
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count_; i += kLanes) {
-      const Merit merit = merits_[i];
-      const bool left = merit < taken.merit || (merit == taken.merit && i > taken.index);
-      if (left && merit > second_.merit) second_ = {merit, i};
-      if (left && merit > best_.merit) second_ = best_, best_ = {merit, i};
+#pragma unroll 1
+    for (int first = threadIdx.x; first < count_; first += 4 * kLanes) {
+#pragma unroll
+      for (int i = first, n = 0; n < 4; i += kLanes, ++n) {
+        const Merit merit = i < count_ ? merits_[i] : kExcluded;
+        if (merit > second_.merit) second_ = {merit, i};
+        if (merit > best_.merit) second_ = best_, best_ = {merit, i};
+      }
     }
   }
 
-  const Merit* merits_;
+  Merit* merits_;
   int count_;
   Entry best_, second_;
 };
@@ -139,22 +141,24 @@ __device__ void keep_best_groups(const RouteProblem& problem, const Tables& tabl
 }
 
 __device__ void choose(const RouteProblem& problem, const Tables& tables) {
-  float* const chosen = tables.biased;  // their scores
+  int* const chosen = reinterpret_cast<int*>(tables.biased);
   const int first = blockIdx.x * problem.top_k;
   Ranking ranking(tables.experts, problem.experts);
-  float total = 0;
+  float total = 0, score = 0;  // a score is added a turn late, so that no turn waits for its load
+#pragma unroll 1
   for (int i = 0; i < problem.top_k; ++i) {
     const int expert = ranking.take();
-    total += tables.scores[expert];
-    if (i % kLanes == threadIdx.x)
-      problem.ids[first + i] = expert, chosen[i] = tables.scores[expert];
+    total += score, score = tables.scores[expert];
+    if (threadIdx.x == 0) chosen[i] = expert;
   }
+  __syncwarp();
+#pragma unroll 1
   for (int i = threadIdx.x; i < problem.top_k; i += kLanes) {
-    problem.weights[first + i] = final_weight(problem, chosen[i], total);
+    problem.ids[first + i] = chosen[i];
+    problem.weights[first + i] = final_weight(problem, tables.scores[chosen[i]], total + score);
   }
   __syncwarp();  // one lane releases for all
-  if (problem.routed_slots && threadIdx.x == 0)
-    ptx::release_add(*problem.routed_slots, problem.top_k);
+  if (problem.routed_tokens && threadIdx.x == 0) ptx::release_add(*problem.routed_tokens, 1);
 }
 
 __global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const RouteProblem problem) {
@@ -166,6 +170,8 @@ __global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const RouteProblem p
     tables.biased[expert] = problem.selection_bias.real_or_zero(expert);
   });
   ptx::wait_for_previous_kernel();
+  if (problem.gate.data && threadIdx.x == blockDim.x - 1)
+    problem.gate_weights[blockIdx.x] = sigmoid(add_parts(problem.of_gate(), blockIdx.x, 0));
   compute_scores(problem, tables);
   if (problem.top_groups < problem.groups) keep_best_groups(problem, tables);
   if (threadIdx.x < kLanes) choose(problem, tables);
@@ -177,8 +183,8 @@ void run(const RouteProblem& problem, Stream stream) {
   const Launcher launcher(stream);
   launch_logits(launcher, problem);
   // Few tokens are all latency. With many, idle warps would only take up room.
-  const int threads =
-      std::min(round_up(problem.experts, kLanes), problem.parts() > 1 ? kMaxThreads : 2 * kLanes);
+  const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
+  const int threads = std::min(useful, problem.parts() > 1 ? kMaxThreads : 2 * kLanes);
   const int shared_bytes = launcher.device().pad_to_slot(Tables::bytes(problem), problem.tokens);
   launcher.launch<top_k_kernel>(problem.tokens, threads, shared_bytes, problem);
 }

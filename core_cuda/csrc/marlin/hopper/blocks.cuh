@@ -2,7 +2,6 @@
 #pragma once
 
 #include "marlin/hopper/context.cuh"
-#include "routing/progress.cuh"
 #include "routing/scan.cuh"
 
 namespace twinmoe::marlin::hopper {
@@ -11,6 +10,7 @@ class TabledGrouping {
  public:
   __device__ explicit TabledGrouping(const Projection& projection) : projection_(projection) {}
 
+  __device__ void read_routing() const {}
   __device__ int count() const { return projection_.blocks.count(); }
 
   __device__ RowBlock open(int index, bool) const {
@@ -65,7 +65,6 @@ class SmallGrouping {
 
   __device__ __forceinline__ void read_routing() {
     const Routing& routing = slots_.routing;
-    if (arguments_.routed_slots) await_progress(*arguments_.routed_slots, slots_.count, [] {});
     routing.read_experts(experts_, lane(), kLanes, slots_.count);
     if (arguments_.projection.row_weights)
       routing.read_weights(weights_, lane(), kLanes, slots_.count);
@@ -152,6 +151,49 @@ class SmallGrouping {
   float weights_[kPerLane] = {};
   int extents_[kPerLane] = {};  // of the experts that this lane's slots lead
   int before_, count_;
+};
+
+// One token needs no sorting: each slot that has an expert is a block, and is held by a lane.
+class LoneGrouping {
+ public:
+  __device__ explicit LoneGrouping(const Arguments& arguments)
+      : arguments_(arguments), slots_(arguments.ungrouped) {}
+
+  __device__ __forceinline__ void read_routing() {
+    const int lane = threadIdx.x % kLanes;
+    slots_.routing.read_experts(expert_, lane, kLanes, slots_.count);
+    if (arguments_.projection.row_weights)
+      slots_.routing.read_weights(weight_, lane, kLanes, slots_.count);
+    const unsigned present = __ballot_sync(kWholeWarp, expert_[0] >= 0);
+    count_ = __popc(present);
+    row_ = expert_[0] >= 0 ? __popc(present & ((1u << lane) - 1)) : -1;
+    if (slots_.rows && blockIdx.x == 0 && lane < slots_.count) slots_.rows[lane] = row_;
+  }
+
+  __device__ int count() const { return count_; }
+
+  __device__ __forceinline__ RowBlock open(int index, bool) {
+    slot_ = __ffs(__ballot_sync(kWholeWarp, row_ == index)) - 1;
+    open_weight_ = __shfl_sync(kWholeWarp, weight_[0], slot_);
+    return {__shfl_sync(kWholeWarp, expert_[0], slot_), index, 1};
+  }
+
+  template <class Index>
+  __device__ void fetch_ahead(Index) const {}
+
+  __device__ int input_row(RowBlock block, int) const {
+    return slots_.input_step ? slot_ * slots_.input_step >> 16 : block.first;
+  }
+
+  __device__ void copy_row_weight(RowBlock, int, float* target) const { *target = open_weight_; }
+
+ private:
+  const Arguments& arguments_;
+  const UngroupedSlots& slots_;
+  int expert_[1], row_, count_;
+  float weight_[1] = {};
+  int slot_;  // of the open block
+  float open_weight_;
 };
 
 }  // namespace twinmoe::marlin::hopper

@@ -57,7 +57,8 @@ struct StepPart {
 struct Arguments {
   Projection projection;
   UngroupedSlots ungrouped;
-  const unsigned* routed_slots;  // see LayerProblem; null where the routing is complete
+  const unsigned* routed_tokens;  // see LayerProblem; null where the router is not waited for
+  unsigned tokens;
   SharedLayout layout;
   Partials partials;
 

@@ -58,7 +58,6 @@ __device__ __forceinline__ typename Ctx::Units multiply_tile(const Ctx& context,
 template <class Ctx>
 __device__ __forceinline__ void consume(Ctx context) {
   const Overlap overlap = context.arguments.overlap;
-  if (overlap.signal == Overlap::kAtOnce) ptx::let_next_kernel_start();
   if (!overlap.beside()) {
     // No stage fills before this, and a barrier's bounded wait must not time a stranger's kernel.
     ptx::wait_for_previous_kernel();
@@ -77,7 +76,7 @@ __device__ __forceinline__ void consume(Ctx context) {
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
     auto units = multiply_tile(context, position, uniform(context.note(index).steps), count, sums);
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
-    if (overlap.beside()) ptx::wait_for_previous_kernel();
+    if (overlap.wait == Overlap::kForOutputs) ptx::wait_for_previous_kernel();
     Note& note = context.note(index);
     // With a `continue` in its place, ptxas no longer knows that a warp stays together.
     bool complete;
@@ -127,6 +126,7 @@ template <class Ctx>
 __global__ void __launch_bounds__(Ctx::kThreads* Ctx::kBlocksPerSm, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   if constexpr (ptx::kHasWgmma) {
+    if (arguments.overlap.signal == Overlap::kAtOnce) ptx::let_next_kernel_start();
     if (arguments.may_be_idle && arguments.projection.blocks.count() == 0) {
       ptx::let_next_kernel_start();
       if (blockIdx.x == 0) ptx::wait_for_previous_kernel();  // the next waits for this one alone

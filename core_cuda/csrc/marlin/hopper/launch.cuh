@@ -125,7 +125,9 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   Arguments arguments = describe_gemm<Ctx>(problem, gemm.projection);
   arguments.ungrouped = gemm.ungrouped;
   arguments.partials = {gemm.workspace.partials, gemm.arrivals};
-  arguments.routed_slots = gemm.overlap.beside() ? problem.routed_slots : nullptr;
+  // A shared expert takes from the router only its gate.
+  if (problem.routed ? gemm.overlap.beside() : gemm.projection.row_weights != nullptr)
+    arguments.routed_tokens = problem.routed_tokens, arguments.tokens = problem.tokens;
   arguments.overlap = gemm.overlap;
   arguments.may_be_idle = problem.batches.bounded() && gemm.overlap.early();
 
@@ -142,8 +144,8 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight.
   const int most_stages = problem.grouped() ? kMaxStages : Ctx::kNarrow ? 3 : 4;
   const int team_bytes = residency.shared_bytes / residency.teams / 128 * 128;
-  const int table_bytes =
-      gemm.ungrouped.count ? SmallGrouping::table_bytes(problem.routing.experts) : 0;
+  const bool sorts = gemm.ungrouped.count && !gemm.ungrouped.lone;
+  const int table_bytes = sorts ? SmallGrouping::table_bytes(problem.routing.experts) : 0;
   arguments.layout = lay_out_shared<Ctx>(arguments, table_bytes, team_bytes, most_stages);
   plan_runs<Ctx>(arguments, row_tiles, int64_t{gemm.workspace.likely_blocks} * row_tiles, workers);
   // The warps of a shared tile finish it in different workers, and could not quantize it together.

@@ -3,6 +3,7 @@
 
 #include "marlin/hopper/blocks.cuh"
 #include "marlin/hopper/feeder.cuh"
+#include "routing/progress.cuh"
 
 namespace twinmoe::marlin::hopper {
 
@@ -72,23 +73,25 @@ class Loader {
 template <class Ctx>
 __device__ __forceinline__ void produce(const Ctx& context) {
   const Arguments& arguments = context.arguments;
-  const auto copy = [&](auto& grouping) TWINMOE_INLINED {
-    Loader loader(context, grouping);
-    if (arguments.overlap.early()) loader.start_weights();
-    loader.copy_tiles();
-    // The next kernel waits for this one alone, even where this has no tile.
-    if (arguments.overlap.beside()) ptx::wait_for_previous_kernel();
-  };
-  if (Ctx::kNarrow && arguments.ungrouped.count) {
-    SmallGrouping grouping(arguments, context.shared + context.layout().tables);
-    if (!arguments.overlap.early()) ptx::wait_for_previous_kernel();
+  const Overlap overlap = arguments.overlap;
+  const auto copy = [&](auto grouping) TWINMOE_INLINED {
+    if (!overlap.early()) ptx::wait_for_previous_kernel();
+    if (Ctx::kNarrow && arguments.routed_tokens)
+      await_progress(*arguments.routed_tokens, arguments.tokens, [] {});
     grouping.read_routing();
-    copy(grouping);
+    Loader loader(context, grouping);
+    if (overlap.wait == Overlap::kForInputs) loader.start_weights();
+    loader.copy_tiles();
+  };
+  if (!Ctx::kNarrow || !arguments.ungrouped.count) {
+    copy(TabledGrouping(arguments.projection));
+  } else if (arguments.ungrouped.lone) {
+    copy(LoneGrouping(arguments));
   } else {
-    TabledGrouping grouping(arguments.projection);
-    if (!arguments.overlap.early()) ptx::wait_for_previous_kernel();
-    copy(grouping);
+    copy(SmallGrouping(arguments, context.shared + context.layout().tables));
   }
+  // The next kernel waits for this one alone.
+  if (overlap.beside() && blockIdx.x == 0) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace twinmoe::marlin::hopper
