@@ -1,6 +1,7 @@
 """Kernels that run beside each other (csrc/marlin/overlap.h) give what they would give in turn."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -52,6 +53,36 @@ def test_a_block_has_the_bits_of_its_parts(backend, name):
         x = layer.inputs(tokens, 2)[0]
         y = backend.moe_block(x, block, activations=activations, batch_invariant=True)
         assert_same_bits(y, in_parts(backend.call, x, block, activations))
+
+
+def check_gate(backend, tokens, experts, dtypes):
+    layer, shared = random_layer(experts, 16, 16), random_layer(1, 16, 16)
+    weight = np.random.default_rng(0).standard_normal((experts + 1, 16), np.float32) / 4
+    block = Block(
+        router=Router(weight=weight[1:].astype(dtypes[0]), top_k=1),
+        experts=layer.experts,
+        shared=shared.experts,
+        shared_gate=weight[:1].astype(dtypes[1]),
+    )
+    x = layer.inputs(tokens, 1)[0]
+    y = backend.moe_block(x, block, batch_invariant=True)
+    assert_same_bits(y, in_parts(backend.call, x, block, None))
+
+
+@every_kernel
+@pytest.mark.parametrize("dtypes", [*product(["bfloat16", "float32"], repeat=2)], ids=str)
+def test_a_gate_of_any_dtype_joins_the_router(backend, dtypes):
+    for tokens, experts in (1, 16), (9, 33), (40, 32):
+        check_gate(backend, tokens, experts, dtypes)
+
+
+@only("guarded")
+@pytest.mark.parametrize(
+    ("tokens", "experts"), [(600, 256), (2**17 + 5, 2), (2**23 // 4096 + 77, 4096)]
+)
+def test_a_gate_joins_the_router_of_a_large_batch(backend, tokens, experts):
+    """The router's logits come whole, then the gate's do too, and then both come in passes."""
+    check_gate(backend, tokens, experts, ["bfloat16"] * 2)
 
 
 def check_cluster(backend, act_order):

@@ -8,6 +8,7 @@ from harness import (
     FLOAT_DTYPES,
     assert_close,
     assert_same_bits,
+    every_kernel,
     only,
     tree_map,
 )
@@ -64,6 +65,24 @@ def test_equal_ids_add_up(backend, layer, tokens):
     ids = np.full((tokens, 8), 3, np.int32)
     weights = np.random.default_rng(0).uniform(0.1, 1, ids.shape).astype(np.float32)
     assert_close(backend.moe(x, layer.experts, ids, weights), layer.expected(x, ids, weights))
+
+
+def check_decoding_batch(backend, tokens, top_k):
+    """Hopper's GEMMs group these themselves: up to 32 slots in one way, and 256 in another."""
+    random = np.random.default_rng(0)
+    for options in {}, {"weight_inputs": True, "act_order": "all"}:
+        layer = random_layer(EXPERTS, 80, 48, **options)
+        x = layer.inputs(tokens, 1)[0]
+        weights = random.uniform(0.1, 1, (tokens, top_k)).astype(np.float32)
+        for choices in [-1, 0, 1, 2, 3], [-1, 1, 2, 2, 2], [3]:
+            ids = random.choice(np.int32(choices), weights.shape)
+            layer.check(backend, x, ids, weights)
+
+
+@every_kernel
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 32), (4, 8), (5, 3), (3, 11), (8, 32)])
+def test_decoding_batches(backend, tokens, top_k):
+    check_decoding_batch(backend, tokens, top_k)
 
 
 @pytest.mark.parametrize("weight_dtype", FLOAT_DTYPES)

@@ -14,6 +14,7 @@ import test_masked
 import test_nvfp4
 import test_overlap
 import test_quantized_activations
+import test_routing_inputs
 import test_stages
 from fused_ranks import FusedRanks
 from harness import FLOAT_DTYPES, HOST, assert_close, assert_same_bits, each_dtype
@@ -102,6 +103,15 @@ def test_router(backend, weight_dtype):
 def test_block(backend, gated):
     for tokens in 3, 40:
         check_block(backend, INT4_ASYM, "bfloat16", tokens, gated)
+
+
+def test_gate_of_another_dtype(backend):
+    test_overlap.check_gate(backend, 9, 33, ["bfloat16", "float32"])
+
+
+def test_decoding_batches(backend):
+    for tokens, top_k in (4, 8), (8, 32):
+        test_routing_inputs.check_decoding_batch(backend, tokens, top_k)
 
 
 @pytest.mark.parametrize("act_order", [None, "apart"])

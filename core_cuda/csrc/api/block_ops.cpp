@@ -7,6 +7,8 @@ namespace {
 // So few tokens are all latency, and a shared expert then runs beside the router and the others.
 constexpr int kMaxOverlappedTokens = marlin::kNarrowTile.tokens;
 
+constexpr int64_t kMaxAheadBytes = 8 << 20;  // about what arrives while the router runs
+
 constexpr int kRoomAfterWeights = 64;  // see LayerProblem
 static_assert(std::rbegin(marlin::PortableTiles<4>::kAll)->tokens <= kRoomAfterWeights &&
               std::rbegin(marlin::PortableTiles<8>::kAll)->tokens <= kRoomAfterWeights);
@@ -33,6 +35,7 @@ class Block {
     RouteProblem choice = read_router(router);
     scratch_.take(choice.routed_tokens, overlaps_);
     const Array gate = add_gate(choice, tokens.y);
+    if (overlaps_) prefetch_down(choice);
     run_router(run_, choice, router.array("weight"), tokens, free_scratch());
     if (has_shared_) run_shared(tokens.addend, gate, choice.routed_tokens);
     LayerProblem experts = read_experts(call_);
@@ -54,8 +57,17 @@ class Block {
     return {data, dtype, shape, 2};
   }
 
-  // Returns the gate's weights. Its logits borrow y, which has room for their parts.
+  // The shared expert's second GEMM would otherwise compete with the routed experts for memory.
+  void prefetch_down(RouteProblem& choice) const {
+    const Array codes = shared_.array("down_codes");
+    choice.ahead = codes.as<char>();
+    choice.ahead_bytes =
+        std::min(codes.count(codes.rank) * Values(codes).element_bytes(), kMaxAheadBytes);
+  }
+
+  // Returns the gate's weights. Its logits borrow y, whose rows have at least 16 values.
   Array add_gate(RouteProblem& choice, const Array& y) {
+    static_assert(RouteProblem::kMaxParts * sizeof(float) <= 16 * sizeof(Bfloat16));
     const Array gate = shared_.optional_array("gate");
     if (!gate.shape) return {};
     const Array weights = take(Dtype::kFloat32, slots_, slots_[0] + kRoomAfterWeights);

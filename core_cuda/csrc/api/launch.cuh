@@ -35,9 +35,9 @@ struct Device {
 
   // On Hopper a narrow GEMM's blocks, a slot each, start while earlier kernels still run. Smaller
   // blocks would break up their room, so a grid that fits takes whole slots too.
-  int pad_to_slot(int bytes, dim3 grid) const {
-    const bool fits = int64_t{grid.x} * grid.y * grid.z <= kSlotsPerSm * sms;
-    return major == 9 && fits ? std::max(bytes, slot()) : bytes;
+  int pad_to_slot(int bytes, dim3 grid, int blocks = kSlotsPerSm) const {
+    const bool fits = int64_t{grid.x} * grid.y * grid.z <= blocks * sms;
+    return major == 9 && fits ? std::max(bytes, slot(blocks)) : bytes;
   }
 };
 

@@ -92,6 +92,9 @@ struct RouteProblem {
   // A shared expert's gate is one more row of weights, which may have no data.
   Values gate;
   float *gate_logits, *gate_weights;
+  // Weights that a later kernel reads. They can come into L2 while the router leaves memory idle.
+  const char* ahead;
+  unsigned ahead_bytes;
 
   // For a small batch to occupy a GPU, thread blocks sum parts of a logit.
   static constexpr int kMaxParts = 8;

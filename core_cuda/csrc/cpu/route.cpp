@@ -60,10 +60,12 @@ void choose(const RouteProblem& problem, int64_t token) {
     biased[i] = scores[i] + problem.selection_bias.real_or_zero(i);
 
   std::vector<Merit> groups(problem.groups), experts(problem.experts, kExcluded);
-  for (int group = 0; group < problem.groups; ++group) {
-    groups[group] = group_merit(problem, biased.data(), group);
-  }
   const int size = problem.experts / problem.groups;
+  for (int group = 0; group < problem.groups; ++group) {
+    BestTwo two;
+    for (int i = 0; i < size; ++i) two.add(biased[group * size + i]);
+    groups[group] = two.rating(problem);
+  }
   for (int i = 0; i < problem.top_groups; ++i) {
     const int first = take_best(groups) * size;
     for (int expert = first; expert < first + size; ++expert) {

@@ -68,8 +68,8 @@ __device__ __forceinline__ void arrive_after_copies(Barrier& barrier) {
                : "memory");
 }
 
-// Waits for the phase of this parity to end. Only warps of the same block can hold it up, and each
-// try sleeps in hardware, so running out of tries means a bug. Trap, and do not hang the GPU.
+// Waits for the phase of this parity to end. Only warps of the same cluster can hold it up, and
+// each try sleeps in hardware, so running out of tries means a bug. Trap, and do not hang the GPU.
 __device__ __forceinline__ void wait(Barrier& barrier, int parity) {
   asm volatile(
       "{.reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
@@ -86,15 +86,39 @@ __device__ __forceinline__ void meet(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(Place), "r"(threads) : "memory");
 }
 
-// A barrier for all of a cluster's threads that have not left.
-__device__ __forceinline__ void meet_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+// Every warp of a cluster calls this once, when its thread block's barriers are initialized.
+__device__ __forceinline__ void join_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
+                   : "memory");
 }
 
-// The same place in the shared memory of the cluster's first thread block.
-__device__ __forceinline__ char* in_first_block(char* shared) {
-  asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
-  return shared;
+// Until all have joined, no thread block may write to another's shared memory.
+__device__ __forceinline__ void wait_for_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Stores to the same place in the cluster's first thread block, and tells its `barrier`. A plain
+// store would need a fence, which takes microseconds while the memory is busy.
+__device__ __forceinline__ void send_to_first_block(void* shared, const float (&values)[4],
+                                                    Barrier& barrier) {
+  asm volatile(
+      "{.reg .u32 place, barrier;\n"
+      "mapa.shared::cluster.u32 place, %0, 0; mapa.shared::cluster.u32 barrier, %1, 0;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [place], {%2, %3, %4, %5}, [barrier];}" ::"r"(shared_address(shared)),
+      "r"(shared_address(&barrier)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
+}
+
+// Waits for the `bytes` that are sent to this thread. Each barrier serves once.
+__device__ __forceinline__ void receive(Barrier& barrier, unsigned bytes) {
+  arrive_expecting(barrier, bytes);
+  wait(barrier, 0);
+  // `wait` acquires only from this thread block.
+  asm volatile(
+      "{.reg .pred p; mbarrier.test_wait.parity.acquire.cluster.shared.b64 p, [%0], 0;}" ::"r"(
+          shared_address(&barrier))
+      : "memory");
 }
 
 template <int Registers>

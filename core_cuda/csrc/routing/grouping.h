@@ -44,7 +44,9 @@ struct RowBlocks {
   TWINMOE_SHARED int count() const { return table ? *count_address : shape.count(rows); }
 
   TWINMOE_SHARED RowBlock operator[](int index) const {
-    return table ? table[index] : shape.cut({0, 0, rows}, index);
+    if (table) return table[index];
+    const RowBlock all{0, 0, rows};
+    return rows <= shape.capacity ? all : shape.cut(all, index);  // which divides slowly
   }
 };
 

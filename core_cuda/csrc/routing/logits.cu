@@ -62,6 +62,14 @@ __device__ __forceinline__ void prefetch_chain(const RouteProblem& problem, int 
       columns * sizeof(Weight));
 }
 
+__device__ __forceinline__ void prefetch_ahead(const RouteProblem& problem) {
+  constexpr unsigned kPiece = 32 << 10;
+  if (blockIdx.x > 0 || threadIdx.x > 0) return;
+#pragma unroll 1
+  for (unsigned at = blockIdx.y * kPiece; at < problem.ahead_bytes; at += gridDim.y * kPiece)
+    ptx::prefetch_bulk(problem.ahead + at, min(kPiece, problem.ahead_bytes - at));
+}
+
 template <class T, class Weight, class Shape>
 __device__ __forceinline__ void sum_chain(const RouteProblem& problem, int chain, int first_token,
                                           int first_expert,
@@ -112,8 +120,10 @@ __global__ void __launch_bounds__(Shape::kWarps* kLanes, 1)
   const RouteProblem problem = gates ? given.of_gate() : given;
   const int first_expert = gates ? 0 : strip;
   auto* const totals = reinterpret_cast<float (*)[kValues][kLanes]>(ptx::shared_memory());
-  if constexpr (Shape::kOnePart)
+  if constexpr (Shape::kOnePart) {
     prefetch_chain<Weight, Shape>(problem, part * kChains + warp, first_expert);
+    prefetch_ahead(problem);
+  }
   ptx::wait_for_previous_kernel();
   // Later kernels may look at this counter as soon as they start.
   if (problem.routed_tokens && blockIdx.x + blockIdx.y == 0) {
@@ -152,8 +162,12 @@ void launch_tiles(const Launcher& launcher, const RouteProblem& problem) {
   const int strips = ceil_div(problem.experts, Shape::kExperts) + (problem.gate.data != nullptr);
   const dim3 grid(ceil_div(problem.tokens, Shape::kTokens), strips * problem.parts());
   const int bytes = Shape::kWarps * Shape::kTokens * Shape::kExperts * sizeof(float);
-  launcher.launch<logits_kernel<T, Weight, Shape>>(
-      grid, Shape::kWarps * kLanes, launcher.device().pad_to_slot(bytes, grid), problem);
+  // Few blocks take two slots each, or they would crowd onto the first SMs to come free.
+  const Device& device = launcher.device();
+  const int shared_bytes =
+      device.pad_to_slot(bytes, grid, grid.x * grid.y <= 2u * device.sms ? 2 : Device::kSlotsPerSm);
+  launcher.launch<logits_kernel<T, Weight, Shape>>(grid, Shape::kWarps * kLanes, shared_bytes,
+                                                   problem);
 }
 
 }  // namespace
@@ -161,9 +175,10 @@ void launch_tiles(const Launcher& launcher, const RouteProblem& problem) {
 // Small tiles occupy the GPU and have their loads in flight at once. Large ones re-read less.
 void launch_logits(const Launcher& launcher, RouteProblem problem) {
   // A gate shares the launch only if it takes the same kernel.
-  if (const RouteProblem gate = problem.of_gate();
+  if (RouteProblem gate = problem.of_gate();
       gate.weight.data &&
       (gate.weight.dtype != problem.weight.dtype || gate.parts() != problem.parts())) {
+    gate.ahead_bytes = 0;
     launch_logits(launcher, gate);
     problem.gate = {};
   }

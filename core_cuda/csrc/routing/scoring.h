@@ -23,22 +23,19 @@ TWINMOE_SHARED Merit merit(float score) {
 }
 
 // A group is rated by the sum of its two best biased scores, or by the best alone.
-TWINMOE_SHARED Merit group_merit(const RouteProblem& problem, const float* biased, int group) {
-  const int size = problem.experts / problem.groups;
+struct BestTwo {
   float best = -INFINITY, second = -INFINITY;
-#ifdef __CUDA_ARCH__
-#pragma unroll 8  // its loads
-#endif
-  for (int i = 0; i < size; ++i) {
-    // Each group starts elsewhere, or a warp's groups would all read one bank of shared memory.
-    const int turned = i + (group < size ? group : 0);
-    const float score =
-        fmaxf(biased[group * size + turned - (turned < size ? 0 : size)], -INFINITY);
+
+  TWINMOE_SHARED void add(float score) {
+    score = fmaxf(score, -INFINITY);  // for NaN
     second = fmaxf(second, fminf(best, score));
     best = fmaxf(best, score);
   }
-  return merit(size == 1 || problem.rate_by_max ? best : best + second);
-}
+
+  TWINMOE_SHARED Merit rating(const RouteProblem& problem) const {
+    return merit(problem.groups == problem.experts || problem.rate_by_max ? best : best + second);
+  }
+};
 
 // `total` sums the token's chosen scores. The epsilon, DeepSeek's, rules out 0 / 0.
 TWINMOE_SHARED float final_weight(const RouteProblem& problem, float score, float total) {

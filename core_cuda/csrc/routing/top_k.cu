@@ -32,6 +32,12 @@ __device__ void for_each(int count, Body body) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) body(i);
 }
 
+template <class Body>
+__device__ void for_each_in_warp(int count, Body body) {
+#pragma unroll 1
+  for (int i = threadIdx.x % kLanes; i < count; i += kLanes) body(i);
+}
+
 // Combines `value(i)` for all i below `count`. Every warp does so for itself.
 template <class Value, class Combine>
 __device__ float reduce(int count, float result, Value value, Combine combine) {
@@ -123,20 +129,32 @@ class Ranking {
   Entry best_, second_;
 };
 
-// Excludes the experts of every group that `top_groups` others outrank.
-__device__ void keep_best_groups(const RouteProblem& problem, const Tables& tables) {
-  for_each(problem.groups,
-           [&](int group) { tables.groups[group] = group_merit(problem, tables.biased, group); });
+// Excludes the experts of every group that `top_groups` others outrank. A warp takes a group.
+__device__ void keep_best_groups(const RouteProblem& problem, const Tables& tables, int size) {
+  const int warp = threadIdx.x / kLanes, warps = blockDim.x / kLanes;
+#pragma unroll 1
+  for (int group = warp; group < problem.groups; group += warps) {
+    BestTwo two;
+    for_each_in_warp(size, [&](int i) { two.add(tables.biased[group * size + i]); });
+#pragma unroll
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+      const float best = __shfl_xor_sync(kWholeWarp, two.best, distance);
+      const float second = __shfl_xor_sync(kWholeWarp, two.second, distance);
+      two.add(best), two.add(second);
+    }
+    if (threadIdx.x % kLanes == 0) tables.groups[group] = two.rating(problem);
+  }
   __syncthreads();
-  const unsigned size = problem.experts / problem.groups;
-  for_each(problem.experts, [&](unsigned expert) {
-    const int group = expert / size;
+#pragma unroll 1
+  for (int group = warp; group < problem.groups; group += warps) {
     const Merit own = tables.groups[group];
     int better = 0;
-    for (int i = 0; i < problem.groups; ++i)
+    for_each_in_warp(problem.groups, [&](int i) {
       better += tables.groups[i] > own || (tables.groups[i] == own && i < group);
-    if (better >= problem.top_groups) tables.experts[expert] = kExcluded;
-  });
+    });
+    if (__reduce_add_sync(kWholeWarp, better) >= problem.top_groups)
+      for_each_in_warp(size, [&](int i) { tables.experts[group * size + i] = kExcluded; });
+  }
   __syncthreads();
 }
 
@@ -152,16 +170,16 @@ __device__ void choose(const RouteProblem& problem, const Tables& tables) {
     if (threadIdx.x == 0) chosen[i] = expert;
   }
   __syncwarp();
-#pragma unroll 1
-  for (int i = threadIdx.x; i < problem.top_k; i += kLanes) {
+  for_each_in_warp(problem.top_k, [&](int i) {
     problem.ids[first + i] = chosen[i];
     problem.weights[first + i] = final_weight(problem, tables.scores[chosen[i]], total + score);
-  }
+  });
   __syncwarp();  // one lane releases for all
   if (problem.routed_tokens && threadIdx.x == 0) ptx::release_add(*problem.routed_tokens, 1);
 }
 
-__global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const RouteProblem problem) {
+__global__ void __launch_bounds__(kMaxThreads)
+    top_k_kernel(const RouteProblem problem, int group_size) {
   const Tables tables(problem.experts);
   ptx::let_next_kernel_start();  // a shared expert can run beside the router
   // This op's first kernel has seen all earlier work finish, so the biases can be read meanwhile.
@@ -173,7 +191,7 @@ __global__ void __launch_bounds__(kMaxThreads) top_k_kernel(const RouteProblem p
   if (problem.gate.data && threadIdx.x == blockDim.x - 1)
     problem.gate_weights[blockIdx.x] = sigmoid(add_parts(problem.of_gate(), blockIdx.x, 0));
   compute_scores(problem, tables);
-  if (problem.top_groups < problem.groups) keep_best_groups(problem, tables);
+  if (problem.top_groups < problem.groups) keep_best_groups(problem, tables, group_size);
   if (threadIdx.x < kLanes) choose(problem, tables);
 }
 
@@ -186,7 +204,8 @@ void run(const RouteProblem& problem, Stream stream) {
   const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
   const int threads = std::min(useful, problem.parts() > 1 ? kMaxThreads : 2 * kLanes);
   const int shared_bytes = launcher.device().pad_to_slot(Tables::bytes(problem), problem.tokens);
-  launcher.launch<top_k_kernel>(problem.tokens, threads, shared_bytes, problem);
+  launcher.launch<top_k_kernel>(problem.tokens, threads, shared_bytes, problem,
+                                problem.experts / problem.groups);
 }
 
 }  // namespace twinmoe::gpu

@@ -153,47 +153,70 @@ class SmallGrouping {
   int before_, count_;
 };
 
-// One token needs no sorting: each slot that has an expert is a block, and is held by a lane.
-class LoneGrouping {
+// Likewise with a slot for each lane, which needs no tables. Blocks come in the order of their
+// first slots.
+class LaneGrouping {
  public:
-  __device__ explicit LoneGrouping(const Arguments& arguments)
+  __device__ explicit LaneGrouping(const Arguments& arguments)
       : arguments_(arguments), slots_(arguments.ungrouped) {}
 
   __device__ __forceinline__ void read_routing() {
-    const int lane = threadIdx.x % kLanes;
-    slots_.routing.read_experts(expert_, lane, kLanes, slots_.count);
+    slots_.routing.read_experts(expert_, lane(), kLanes, slots_.count);
     if (arguments_.projection.row_weights)
-      slots_.routing.read_weights(weight_, lane, kLanes, slots_.count);
-    const unsigned present = __ballot_sync(kWholeWarp, expert_[0] >= 0);
-    count_ = __popc(present);
-    row_ = expert_[0] >= 0 ? __popc(present & ((1u << lane) - 1)) : -1;
-    if (slots_.rows && blockIdx.x == 0 && lane < slots_.count) slots_.rows[lane] = row_;
+      slots_.routing.read_weights(weight_, lane(), kLanes, slots_.count);
+    const bool present = expert_[0] >= 0;
+    unsigned mates = __match_any_sync(kWholeWarp, expert_[0]);
+    const int overflows = present ? count_below(mates, lane()) / kOctet : 0;
+    if (__ballot_sync(kWholeWarp, overflows)) mates &= __match_any_sync(kWholeWarp, overflows);
+    const int leader = __ffs(mates) - 1;
+    const unsigned leaders = __ballot_sync(kWholeWarp, present && lane() == leader);
+    count_ = __popc(leaders);
+    block_ = present ? count_below(leaders, leader) : kLanes;
+    if (!present && lane() < slots_.count && slots_.rows && blockIdx.x == 0)
+      slots_.rows[lane()] = -1;
   }
 
   __device__ int count() const { return count_; }
 
-  __device__ __forceinline__ RowBlock open(int index, bool) {
-    slot_ = __ffs(__ballot_sync(kWholeWarp, row_ == index)) - 1;
-    open_weight_ = __shfl_sync(kWholeWarp, weight_[0], slot_);
-    return {__shfl_sync(kWholeWarp, expert_[0], slot_), index, 1};
+  __device__ __forceinline__ RowBlock open(int index, bool record) {
+    open_ = __ballot_sync(kWholeWarp, block_ == index);
+    const RowBlock block{__shfl_sync(kWholeWarp, expert_[0], slot_of(0)),
+                         __popc(__ballot_sync(kWholeWarp, block_ < index)), __popc(open_)};
+    if (arguments_.projection.row_weights)
+      open_weight_ = __shfl_sync(kWholeWarp, weight_[0], slot_of(min(lane(), block.count - 1)));
+    if (record && slots_.rows && block_ == index)
+      slots_.rows[lane()] = block.first + count_below(open_, lane());
+    return block;
   }
 
   template <class Index>
   __device__ void fetch_ahead(Index) const {}
 
-  __device__ int input_row(RowBlock block, int) const {
-    return slots_.input_step ? slot_ * slots_.input_step >> 16 : block.first;
+  __device__ int input_row(RowBlock block, int token) const {
+    return slots_.input_step ? slot_of(token) * slots_.input_step >> 16 : block.first + token;
   }
 
+  // A lane copies that of the token with its number.
   __device__ void copy_row_weight(RowBlock, int, float* target) const { *target = open_weight_; }
 
  private:
+  static __device__ int lane() { return threadIdx.x % kLanes; }
+  static __device__ int count_below(unsigned lanes, int end) {
+    return __popc(lanes & ((1u << end) - 1));
+  }
+
+  __device__ int slot_of(int token) const {
+    unsigned slots = open_;
+#pragma unroll 1
+    for (; token > 0; --token) slots &= slots - 1;
+    return __ffs(slots) - 1;
+  }
+
   const Arguments& arguments_;
   const UngroupedSlots& slots_;
-  int expert_[1], row_, count_;
-  float weight_[1] = {};
-  int slot_;  // of the open block
-  float open_weight_;
+  int expert_[1], block_, count_;
+  float weight_[1] = {}, open_weight_ = 0;
+  unsigned open_;  // the slots of the open block
 };
 
 }  // namespace twinmoe::marlin::hopper

@@ -21,12 +21,12 @@ struct alignas(16) Note {
 };
 
 // A team's shared memory holds the barriers, a ring of notes, its part of the sums, the tables of a
-// `SmallGrouping` or a lone token, and a ring of stages. A stage holds one step's inputs, and then
-// each panel's codes, scales and zero points.
+// `SmallGrouping`, a gathered token, and a ring of stages. A stage holds one step's inputs, and
+// then each panel's codes, scales and zero points.
 struct SharedLayout {
   static constexpr int kNotes = 2 * kMaxStages * sizeof(ptx::Barrier);
 
-  int note_bytes, part, tables, token, gathered, ring;
+  int note_bytes, sent, part, tables, token, gathered, ring;
   int stages, stage_bytes;
   int panels, panel_bytes;  // in a stage
   int team_bytes;
@@ -143,6 +143,11 @@ struct Context : WarpTile<T, Codec, Shape> {
     return reinterpret_cast<ptx::Barrier*>(this->shared)[stage];
   }
   __device__ ptx::Barrier& empty(int stage) const { return full(kMaxStages + stage); }
+
+  // A cluster's other thread blocks have sent their sums.
+  __device__ ptx::Barrier& sent() const {
+    return *reinterpret_cast<ptx::Barrier*>(this->shared + layout().sent);
+  }
 
   // The copies lead by at most a tile for each stage, so the ring has one note more.
   __device__ Note& note(int index) const {

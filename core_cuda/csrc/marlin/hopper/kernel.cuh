@@ -100,14 +100,15 @@ __device__ __forceinline__ void consume(Ctx context) {
 // Calls `produce` in the warps that copy, and `consume` in the others.
 template <class Ctx, class Produce, class Consume>
 __device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, Consume consume) {
+  const bool clustered = Ctx::kNarrow && gridDim.y > 1;
+  if (clustered && threadIdx.x == kLanes) ptx::initialize(context.sent(), Ctx::kWarps * kLanes);
   if (context.warp == 0 && context.lane < context.layout().stages) {
     // Every copying thread arrives for its inputs, and every copying warp for its weights.
     ptx::initialize(context.full(context.lane), Ctx::kLoaderWarps * (kLanes + 1));
     ptx::initialize(context.empty(context.lane), Ctx::kWarps * kLanes);
   }
   __syncthreads();
-  // A thread block may write to another's shared memory only once that one has started.
-  if (Ctx::kNarrow && gridDim.y > 1) ptx::meet_cluster();
+  if (clustered) ptx::join_cluster();
 
   // The copying warps give up registers for the sums.
   constexpr bool kWide = Ctx::kTokens > kMiddleTile.tokens;

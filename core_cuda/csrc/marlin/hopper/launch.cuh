@@ -73,7 +73,8 @@ SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int bud
   // The first team has no part of its own, but takes those of the cluster's other thread blocks.
   const int parts = arguments.shares > 1 ? std::max(arguments.shares / arguments.teams - 1, 1) : 0;
   for (layout.stages = most_stages; layout.stages > 0; --layout.stages) {
-    layout.part = SharedLayout::kNotes + (layout.stages + 1) * layout.note_bytes;
+    layout.sent = SharedLayout::kNotes + (layout.stages + 1) * layout.note_bytes;
+    layout.part = layout.sent + (parts ? 16 : 0);
     layout.tables = layout.part + parts * Ctx::kPartBytes;
     layout.token = round_up(layout.tables + table_bytes, 128);
     layout.gathered = layout.token + projection.gathers * 2 * projection.matrix.columns;
@@ -136,16 +137,22 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   const bool may_split = !problem.batch_invariant && arguments.steps >= kMinTeamSteps;
   const int64_t sharing_tiles =
       most_tiles * (choice.gate_beside_up ? gemm.projection.matrix.stack : 1);
-  const Residency residency = Ctx::kNarrow ? place_narrow(device, sharing_tiles, may_split)
-                                           : Residency{.shared_bytes = device.shared_per_block};
+  const bool opens_op = gemm.ungrouped.rows && !gemm.overlap.early() && !choice.gate_beside_up;
+  const Residency residency = Ctx::kNarrow
+                                  ? place_narrow(device, sharing_tiles, may_split, opens_op)
+                                  : Residency{.shared_bytes = device.shared_per_block};
   const int workers = std::min<int64_t>(device.sms * residency.blocks_per_sm,
                                         choice.splits ? gemm.workspace.max_workers : most_tiles);
+  // Measured: workers that fill the GPU do 2% better to stay until a shared expert has ended.
+  if (gemm.overlap.beside() && workers > 3 * device.sms)
+    arguments.overlap.wait = Overlap::kForOutputs;
   arguments.teams = residency.teams, arguments.shares = residency.teams * residency.cluster;
-  // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight.
-  const int most_stages = problem.grouped() ? kMaxStages : Ctx::kNarrow ? 3 : 4;
+  // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight, unless
+  // it competes with a block's routed experts.
+  const int most_stages = problem.grouped() || problem.in_block ? kMaxStages : Ctx::kNarrow ? 3 : 4;
   const int team_bytes = residency.shared_bytes / residency.teams / 128 * 128;
-  const bool sorts = gemm.ungrouped.count && !gemm.ungrouped.lone;
-  const int table_bytes = sorts ? SmallGrouping::table_bytes(problem.routing.experts) : 0;
+  const int table_bytes =
+      gemm.ungrouped.count > kLanes ? SmallGrouping::table_bytes(problem.routing.experts) : 0;
   arguments.layout = lay_out_shared<Ctx>(arguments, table_bytes, team_bytes, most_stages);
   plan_runs<Ctx>(arguments, row_tiles, int64_t{gemm.workspace.likely_blocks} * row_tiles, workers);
   // The warps of a shared tile finish it in different workers, and could not quantize it together.

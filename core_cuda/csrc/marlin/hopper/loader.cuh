@@ -85,8 +85,8 @@ __device__ __forceinline__ void produce(const Ctx& context) {
   };
   if (!Ctx::kNarrow || !arguments.ungrouped.count) {
     copy(TabledGrouping(arguments.projection));
-  } else if (arguments.ungrouped.lone) {
-    copy(LoneGrouping(arguments));
+  } else if (arguments.ungrouped.count <= kLanes) {
+    copy(LaneGrouping(arguments));
   } else {
     copy(SmallGrouping(arguments, context.shared + context.layout().tables));
   }

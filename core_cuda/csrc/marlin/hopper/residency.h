@@ -10,6 +10,7 @@ struct Residency {
   int cluster = 1;  // thread blocks that share a tile
 };
 
-Residency place_narrow(const gpu::Device& device, int64_t tiles, bool may_split);
+// With `opens_op` the blocks take the first room that an earlier op leaves, which may be uneven.
+Residency place_narrow(const gpu::Device& device, int64_t tiles, bool may_split, bool opens_op);
 
 }  // namespace twinmoe::marlin::hopper

@@ -1,6 +1,6 @@
 // Deals tiles to the workers, which are the thread blocks of a persistent grid.
 //
-// Blocks come largest first and the deal changes direction each round, which evens out the work.
+// A table has its largest blocks first, and the deal turns each round, which evens out the work.
 // Wide tiles that would fill only part of a last round are cut into equal shares of steps instead.
 #pragma once
 

@@ -33,12 +33,20 @@ class TeamSums {
   using Fragment = Vector<float, 4>;
   static constexpr int kThreads = Ctx::kWarps * kLanes;
 
-  // A cluster has only one tile, so the other warps do their part of the barrier by leaving.
+  // A cluster has only one tile, so the parts and their barrier serve once.
   __device__ __forceinline__ void merge_cluster(char* parts) {
-    if (blockIdx.y > 0) store(ptx::in_first_block(parts + (blockIdx.y - 1) * Ctx::kPartBytes));
-    ptx::meet_cluster();
-    for (int block = 1; blockIdx.y == 0 && block < int(gridDim.y); ++block)
-      add(parts + (block - 1) * Ctx::kPartBytes);
+    const auto part_of = [&](int block) { return parts + (block - 1) * Ctx::kPartBytes; };
+    if (blockIdx.y == 0) {
+      ptx::receive(context_.sent(), (gridDim.y - 1) * sizeof sums_);
+      for (int block = 1; block < int(gridDim.y); ++block) add(part_of(block));
+      return;
+    }
+    ptx::wait_for_cluster();
+#pragma unroll
+    for (int octet = 0; octet < Ctx::kOctets; ++octet) {
+      ptx::send_to_first_block(&own(part_of(blockIdx.y), octet), sums_[octet][0].values,
+                               context_.sent());
+    }
   }
 
   __device__ Fragment& own(char* part, int octet) const {

@@ -26,11 +26,23 @@ void meet(int threads) {
   emulator::sync_threads(Place, threads);
 }
 
-// Blocks run one after the other.
-inline void meet_cluster() {}
+// Blocks run one after the other, a cluster's first one last.
+inline void join_cluster() {}
+inline void wait_for_cluster() {}
 
-inline char* in_first_block(char* shared) {
-  return emulator::first_shared_memory() + (shared - shared_memory());
+inline int64_t sent_bytes = 0;
+
+inline void send_to_first_block(void* shared, const float (&values)[4], Barrier&) {
+  const auto offset = static_cast<char*>(shared) - shared_memory();
+  memcpy(emulator::first_shared_memory() + offset, values, sizeof values);
+  sent_bytes += sizeof values;
+}
+
+inline void receive(Barrier& barrier, unsigned bytes) {
+  sent_bytes -= bytes;
+  barrier.arrive();
+  if (barrier.generation == 0) emulator::wait_for_next_generation(barrier);
+  emulator::require(sent_bytes == 0, "a barrier expects other bytes than were sent");
 }
 
 constexpr uint64_t kEvictNormally = 0, kEvictFirst = 1;
