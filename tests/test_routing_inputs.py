@@ -68,7 +68,7 @@ def test_equal_ids_add_up(backend, layer, tokens):
 
 
 def check_decoding_batch(backend, tokens, top_k):
-    """Hopper's GEMMs group these themselves: up to 32 slots in one way, and 256 in another."""
+    """Hopper's GEMMs group these themselves, in three ways: one token, 32 slots and 256."""
     random = np.random.default_rng(0)
     for options in {}, {"weight_inputs": True, "act_order": "all"}:
         layer = random_layer(EXPERTS, 80, 48, **options)
@@ -80,7 +80,7 @@ def check_decoding_batch(backend, tokens, top_k):
 
 
 @every_kernel
-@pytest.mark.parametrize(("tokens", "top_k"), [(1, 32), (4, 8), (5, 3), (3, 11), (8, 32)])
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 4), (1, 32), (4, 8), (5, 3), (3, 11), (8, 32)])
 def test_decoding_batches(backend, tokens, top_k):
     check_decoding_batch(backend, tokens, top_k)
 

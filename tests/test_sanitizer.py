@@ -110,7 +110,7 @@ def test_gate_of_another_dtype(backend):
 
 
 def test_decoding_batches(backend):
-    for tokens, top_k in (4, 8), (8, 32):
+    for tokens, top_k in (1, 4), (4, 8), (8, 32):
         test_routing_inputs.check_decoding_batch(backend, tokens, top_k)
 
 

@@ -166,7 +166,9 @@ class Stages {
             .count = problem_.slots(),
             .input_step =
                 projection.input == workspace_.activated ? 0 : ceil_div(1 << 16, slots_per_row),
-            .rows = gemms_ == 0 ? workspace_.grouping.slot_rows : nullptr};
+            .rows = gemms_ == 0 ? workspace_.grouping.slot_rows : nullptr,
+            .lone = problem_.tokens == 1 &&
+                    problem_.slots() <= std::min(workspace_.max_blocks, kLanes)};
   }
 
   const LayerProblem& problem_;

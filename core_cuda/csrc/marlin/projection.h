@@ -31,6 +31,7 @@ struct UngroupedSlots {
   int count;       // 0 where the grouping has a launch of its own
   int input_step;  // a slot reads input row slot * input_step >> 16; 0 where it reads its own row
   int* rows;       // where to record each slot's row; may be null
+  bool lone;       // they are one token's, and each may have a block to itself
 };
 
 }  // namespace twinmoe::marlin

@@ -154,7 +154,8 @@ class SmallGrouping {
 };
 
 // Likewise with a slot for each lane, which needs no tables. Blocks come in the order of their
-// first slots.
+// first slots. With `Lone` each slot is a block, which saves one token a microsecond.
+template <bool Lone>
 class LaneGrouping {
  public:
   __device__ explicit LaneGrouping(const Arguments& arguments)
@@ -165,15 +166,12 @@ class LaneGrouping {
     if (arguments_.projection.row_weights)
       slots_.routing.read_weights(weight_, lane(), kLanes, slots_.count);
     const bool present = expert_[0] >= 0;
-    unsigned mates = __match_any_sync(kWholeWarp, expert_[0]);
-    const int overflows = present ? count_below(mates, lane()) / kOctet : 0;
-    if (__ballot_sync(kWholeWarp, overflows)) mates &= __match_any_sync(kWholeWarp, overflows);
-    const int leader = __ffs(mates) - 1;
+    const int leader = Lone ? lane() : find_leader();
     const unsigned leaders = __ballot_sync(kWholeWarp, present && lane() == leader);
     count_ = __popc(leaders);
     block_ = present ? count_below(leaders, leader) : kLanes;
-    if (!present && lane() < slots_.count && slots_.rows && blockIdx.x == 0)
-      slots_.rows[lane()] = -1;
+    if ((Lone || !present) && lane() < slots_.count && slots_.rows && blockIdx.x == 0)
+      slots_.rows[lane()] = present ? block_ : -1;
   }
 
   __device__ int count() const { return count_; }
@@ -181,10 +179,11 @@ class LaneGrouping {
   __device__ __forceinline__ RowBlock open(int index, bool record) {
     open_ = __ballot_sync(kWholeWarp, block_ == index);
     const RowBlock block{__shfl_sync(kWholeWarp, expert_[0], slot_of(0)),
-                         __popc(__ballot_sync(kWholeWarp, block_ < index)), __popc(open_)};
+                         Lone ? index : __popc(__ballot_sync(kWholeWarp, block_ < index)),
+                         Lone ? 1 : __popc(open_)};
     if (arguments_.projection.row_weights)
       open_weight_ = __shfl_sync(kWholeWarp, weight_[0], slot_of(min(lane(), block.count - 1)));
-    if (record && slots_.rows && block_ == index)
+    if (!Lone && record && slots_.rows && block_ == index)
       slots_.rows[lane()] = block.first + count_below(open_, lane());
     return block;
   }
@@ -205,10 +204,18 @@ class LaneGrouping {
     return __popc(lanes & ((1u << end) - 1));
   }
 
+  // The first slot of this lane's block.
+  __device__ int find_leader() const {
+    unsigned mates = __match_any_sync(kWholeWarp, expert_[0]);
+    const int overflows = expert_[0] >= 0 ? count_below(mates, lane()) / kOctet : 0;
+    if (__ballot_sync(kWholeWarp, overflows)) mates &= __match_any_sync(kWholeWarp, overflows);
+    return __ffs(mates) - 1;
+  }
+
   __device__ int slot_of(int token) const {
     unsigned slots = open_;
 #pragma unroll 1
-    for (; token > 0; --token) slots &= slots - 1;
+    for (; !Lone && token > 0; --token) slots &= slots - 1;
     return __ffs(slots) - 1;
   }
 

@@ -134,18 +134,16 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
 
   const int row_tiles = ceil_div(gemm.projection.matrix.rows, Ctx::kRows);
   const int64_t most_tiles = int64_t{gemm.workspace.max_blocks} * row_tiles;
-  const bool may_split = !problem.batch_invariant && arguments.steps >= kMinTeamSteps;
-  const int64_t sharing_tiles =
-      most_tiles * (choice.gate_beside_up ? gemm.projection.matrix.stack : 1);
-  const bool opens_op = gemm.ungrouped.rows && !gemm.overlap.early() && !choice.gate_beside_up;
-  const Residency residency = Ctx::kNarrow
-                                  ? place_narrow(device, sharing_tiles, may_split, opens_op)
-                                  : Residency{.shared_bytes = device.shared_per_block};
+  const bool deep = arguments.steps >= kMinTeamSteps;
+  const NarrowGemm narrow{
+      .tiles = most_tiles * (choice.gate_beside_up ? gemm.projection.matrix.stack : 1),
+      .may_split = deep && !problem.batch_invariant,
+      .opens_op = gemm.ungrouped.rows && !gemm.overlap.early() && !choice.gate_beside_up,
+      .shallow_down = !deep && gemm.projection.input == gemm.workspace.activated};
+  const Residency residency = Ctx::kNarrow ? place_narrow(device, narrow)
+                                           : Residency{.shared_bytes = device.shared_per_block};
   const int workers = std::min<int64_t>(device.sms * residency.blocks_per_sm,
                                         choice.splits ? gemm.workspace.max_workers : most_tiles);
-  // Measured: workers that fill the GPU do 2% better to stay until a shared expert has ended.
-  if (gemm.overlap.beside() && workers > 3 * device.sms)
-    arguments.overlap.wait = Overlap::kForOutputs;
   arguments.teams = residency.teams, arguments.shares = residency.teams * residency.cluster;
   // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight, unless
   // it competes with a block's routed experts.

@@ -85,8 +85,10 @@ __device__ __forceinline__ void produce(const Ctx& context) {
   };
   if (!Ctx::kNarrow || !arguments.ungrouped.count) {
     copy(TabledGrouping(arguments.projection));
+  } else if (arguments.ungrouped.lone) {
+    copy(LaneGrouping<true>(arguments));
   } else if (arguments.ungrouped.count <= kLanes) {
-    copy(LaneGrouping(arguments));
+    copy(LaneGrouping<false>(arguments));
   } else {
     copy(SmallGrouping(arguments, context.shared + context.layout().tables));
   }

@@ -10,7 +10,13 @@ struct Residency {
   int cluster = 1;  // thread blocks that share a tile
 };
 
-// With `opens_op` the blocks take the first room that an earlier op leaves, which may be uneven.
-Residency place_narrow(const gpu::Device& device, int64_t tiles, bool may_split, bool opens_op);
+struct NarrowGemm {
+  int64_t tiles;   // at most
+  bool may_split;  // a tile, between teams
+  bool opens_op;   // its blocks then take the first room that an earlier op leaves, however uneven
+  bool shallow_down;  // a layer's last GEMM, of few steps
+};
+
+Residency place_narrow(const gpu::Device& device, const NarrowGemm& gemm);
 
 }  // namespace twinmoe::marlin::hopper
