@@ -55,7 +55,7 @@ def test_a_block_has_the_bits_of_its_parts(backend, name):
         assert_same_bits(y, in_parts(backend.call, x, block, activations))
 
 
-def check_gate(backend, tokens, experts, dtypes):
+def gated_block(tokens, experts, dtypes):
     layer, shared = random_layer(experts, 16, 16), random_layer(1, 16, 16)
     weight = np.random.default_rng(0).standard_normal((experts + 1, 16), np.float32) / 4
     block = Block(
@@ -64,7 +64,11 @@ def check_gate(backend, tokens, experts, dtypes):
         shared=shared.experts,
         shared_gate=weight[:1].astype(dtypes[1]),
     )
-    x = layer.inputs(tokens, 1)[0]
+    return layer.inputs(tokens, 1)[0], block
+
+
+def check_gate(backend, tokens, experts, dtypes):
+    x, block = gated_block(tokens, experts, dtypes)
     y = backend.moe_block(x, block, batch_invariant=True)
     assert_same_bits(y, in_parts(backend.call, x, block, None))
 

@@ -106,7 +106,8 @@ def test_block(backend, gated):
 
 
 def test_gate_of_another_dtype(backend):
-    test_overlap.check_gate(backend, 9, 33, ["bfloat16", "float32"])
+    x, block = test_overlap.gated_block(9, 33, ["bfloat16", "float32"])
+    assert_close(backend.moe_block(x, block), test_overlap.in_parts(HOST.call, x, block, None))
 
 
 def test_decoding_batches(backend):
