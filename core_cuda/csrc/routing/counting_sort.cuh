@@ -65,7 +65,7 @@ class CountingSort {
   __device__ __forceinline__ int rank(int bin, int slots) const {
     const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
     const unsigned peers = __match_any_sync(kWholeWarp, bin);
-    const int among_peers = __popc(peers & ((1u << lane) - 1));
+    const int among_peers = count_below(peers, lane);
     int placed = 0;
     for (int turn = 0; turn * kLanes < slots; ++turn) {
       if (turn == warp && among_peers == 0 && bin >= 0) {

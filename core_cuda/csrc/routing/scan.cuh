@@ -5,6 +5,11 @@
 
 namespace twinmoe {
 
+// How many of a set of lanes, a bit each, lie below `lane`.
+__device__ __forceinline__ int count_below(unsigned lanes, int lane) {
+  return __popc(lanes & ((1u << lane) - 1));
+}
+
 // The sum of this lane's value and those of the lanes below it.
 __device__ __forceinline__ int scan_warp(int sum) {
 #pragma unroll

@@ -106,7 +106,7 @@ class SmallGrouping {
     int seen = -skipped;
     for_each_slot([&](int i, int slot) {
       const unsigned peers = __ballot_sync(kWholeWarp, experts_[i] == block.expert);
-      const unsigned token = seen + __popc(peers & ((1u << lane()) - 1));
+      const unsigned token = seen + count_below(peers, lane());
       seen += __popc(peers);
       if (experts_[i] != block.expert || token >= kOctet) return;
       tables_.tokens[token] = slot * slots_.input_step >> 16;
@@ -200,9 +200,6 @@ class LaneGrouping {
 
  private:
   static __device__ int lane() { return threadIdx.x % kLanes; }
-  static __device__ int count_below(unsigned lanes, int end) {
-    return __popc(lanes & ((1u << end) - 1));
-  }
 
   // The first slot of this lane's block.
   __device__ int find_leader() const {
