@@ -49,6 +49,7 @@ CONTENDERS = {
     "twinmoe-gate-apart": Contender(
         "twinmoe_torch:act_order_apart", ("twinmoe",), formats=("int4", "int4_asym")
     ),
+    "twinmoe-queued": Contender("twinmoe_torch:queued", ("twinmoe",)),
     "twinmoe-jax": Contender("twinmoe_jax:build", ("twinmoe", "jax")),
     # vLLM ships Marlin as PTX, which the driver compiles for Hopper.
     "marlin": Contender(

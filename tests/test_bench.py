@@ -13,7 +13,7 @@ import torch
 
 import oracle
 from bench import __main__ as command
-from bench import contenders, jobs, linear_workload, report, runner, workload
+from bench import contenders, jobs, linear_workload, report, runner, timing, workload
 from bench.cases import CASES, FORMAT_BYTES, LINEAR_CASES, LINEAR_TOKENS, Case, LinearCase, Settings
 from bench.layers import Layer, marlin, twinmoe_torch
 from bench.results import Results, Row
@@ -102,6 +102,16 @@ def test_twinmoe_is_checked_and_timed_from_jax(device):
     assert 0 < max(row.errors) < 0.01
 
 
+def test_queued_clock_leaves_out_the_first_dispatch_and_the_last_wait(monkeypatch):
+    now = [0.0]
+
+    def taking(seconds):
+        return lambda: now.append(now[-1] + seconds)
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[-1])
+    assert timing.queued_us(taking(400e-6), taking(70e-6), 8) == pytest.approx(50)
+
+
 def test_jax_program_keeps_every_call_and_copies_no_output(device):
     import jax
 
@@ -173,6 +183,13 @@ def test_twinmoe_runs_every_case(monkeypatch, device, name, label):
     assert row.failure is None
     assert len(row.microseconds) == len(row.errors) == 2
     assert 0 < max(row.errors) < 0.01
+
+
+@pytest.mark.gpu
+def test_twinmoe_is_timed_on_the_clock_of_jax():
+    row = jobs.measure("twinmoe-queued", SMALL, dataclasses.replace(ON_CPU, device="cuda"))
+    assert row.failure is None
+    assert len(row.microseconds) == len(row.errors) == 2
 
 
 def test_act_order_experts_take_their_columns_in_different_orders():

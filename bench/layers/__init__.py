@@ -18,7 +18,7 @@ class Layer(Generic[Batch, Dense]):
     Attributes:
         run: computes one batch.
         dense: makes the weights that the layer holds, in float32.
-        clock: times batches, for a layer that torch cannot capture in a graph.
+        clock: times batches, in place of `graph_us`.
     """
 
     run: Run[Batch]

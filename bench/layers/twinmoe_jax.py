@@ -1,20 +1,14 @@
 """twinmoe, called from JAX on torch's own weights and batches, shared through DLPack.
 
-JAX has no device clock, so this is wall time, arranged to leave little but device time:
+Its clock takes wall time, and the program is arranged to leave little but device time:
 
 - One jitted program holds a call for each batch. It returns every output, so no call can be
   dropped, and an optimization barrier ties each call to the one before, so none is reordered or
   overlapped. The barrier adds no kernel.
 - Each launch is donated the last one's outputs. Addresses then stay fixed, as in a CUDA graph,
   and XLA need not update its command buffer.
-- Launches are queued back to back, so dispatch runs while the device is busy. The time of a lone
-  launch is subtracted, which removes the first dispatch and the last wait.
-
-If dispatching a program takes longer than running it, the figure is too high.
 """
 
-import math
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -28,10 +22,8 @@ import twinmoe.jax as tm
 from bench.cases import Case, Settings
 from bench.layers import Layer, MoeLayer
 from bench.layers.twinmoe_torch import dense_of, make_experts
-from bench.timing import median_of
+from bench.timing import queued_us
 from bench.workload import Batch
-
-QUEUED_SECONDS = 0.005
 
 Outputs = list[jax.Array]
 
@@ -72,16 +64,9 @@ def build(case: Case, settings: Settings) -> MoeLayer:
         outputs = [jax.device_put(np.zeros(x.shape, x.dtype), x.sharding) for x, _, _ in inputs]
         program = in_sequence.lower(invariant, experts, inputs, outputs, activations).compile()
 
-        def seconds(launches: int) -> float:
-            nonlocal outputs
-            start = time.perf_counter()
-            for _ in range(launches):
-                outputs = program(experts, inputs, outputs)
-            outputs[-1].block_until_ready()
-            return time.perf_counter() - start
+        def launch() -> None:
+            outputs[:] = program(experts, inputs, outputs)
 
-        lone = median_of(partial(seconds, 1))
-        more = math.ceil(QUEUED_SECONDS / lone)
-        return 1e6 * (median_of(partial(seconds, 1 + more)) - lone) / (more * len(batches))
+        return queued_us(launch, lambda: outputs[-1].block_until_ready(), len(batches))
 
     return Layer(run, partial(dense_of, torch_experts), clock)

@@ -1,5 +1,6 @@
 """twinmoe, called from torch."""
 
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -12,6 +13,7 @@ import twinmoe.torch as tm
 from bench import linear_workload
 from bench.cases import Case, LinearCase, Settings
 from bench.layers import Layer, LinearLayer, MoeLayer
+from bench.timing import capture, queued_us
 from bench.workload import DISTINCT, Batch, Dense, dtype_of, make_weights, tile
 from twinmoe import _packing, _quantizing
 from twinmoe._checkpoints.experts import spread_over_banks
@@ -84,6 +86,16 @@ def _layer(experts: tm.Experts[Tensor], settings: Settings) -> MoeLayer:
 
 def build(case: Case, settings: Settings) -> MoeLayer:
     return _layer(make_experts(case, settings), settings)
+
+
+def queued(case: Case, settings: Settings) -> MoeLayer:
+    """On JAX's clock."""
+    layer = build(case, settings)
+
+    def clock(batches: list[Batch]) -> float:
+        return queued_us(capture(layer.run, batches).replay, torch.cuda.synchronize, len(batches))
+
+    return replace(layer, clock=clock)
 
 
 def act_order(case: Case, settings: Settings) -> MoeLayer:
