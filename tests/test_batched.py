@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import assert_same_bits, each_dtype, every_kernel, only
-from layers import INT4_ASYM, KERNELS, LOADS, NVFP4, calibrate, random_layer
+from layers import INT4, INT4_ASYM, KERNELS, LOADS, NVFP4, calibrate, random_layer
 
 OPTIONS = [
     {"act_order": "all", "hidden_act": "relu2", "weight_inputs": True},
@@ -46,16 +46,23 @@ def test_any_hint_is_safe(backend, expected_count):
 
 @every_kernel
 @pytest.mark.parametrize(
-    "load", [(0, 0, 0), (27, 0, 0), (27, 1, 0), (200, 10, 0), (200, 11, 0)], ids=str
+    ("scheme", "load"),
+    [
+        *((INT4, load) for load in [(0, 0, 0), (27, 0, 0), (27, 1, 0), (200, 91, 0), (200, 92, 0)]),
+        *((INT4_ASYM, load) for load in [(180, 9, 0), (180, 10, 0)]),
+    ],
+    ids=str,
 )
-def test_one_pass_takes_all_the_rows(backend, load):
-    """Without a hint, the mean count chooses it: the first up to 9, and the second up to 70."""
-    padding = check(backend, random_layer(3, 80, 48), load, 200)
+def test_one_pass_takes_all_the_rows(backend, scheme, load):
+    """Without a hint, the mean count chooses it: the first up to 9, and the second up to 97, or 63
+    where short groups scale the sums.
+    """
+    padding = check(backend, random_layer(3, 80, 48, scheme), load, 200)
     assert (padding.view(np.uint16) == 0xFFFF).all(), "it was written"
 
 
 @every_kernel
-@pytest.mark.parametrize("load", [(3, 1), (30, 1), (120, 30)], ids=str)
+@pytest.mark.parametrize("load", [(3, 1), (30, 1), (120, 80)], ids=str)
 def test_idle_passes_spoil_nothing(backend, load):
     """They still divide the global scales, and 16-bit weights are copied for the one that runs."""
     layer = random_layer(2, 80, 48, NVFP4)

@@ -134,11 +134,11 @@ def repeated(layer, count):
 
 
 @gpu
-@pytest.mark.parametrize("count", [9, 10, 70, 71])
+@pytest.mark.parametrize("count", [9, 10, 97, 98])
 def test_batches_of_a_large_layer_on_each_side_of_its_passes(count):
     backend, layer = Torch("cuda"), random_layer(1, 1024, 512)
     x, ids, weights = layer.inputs(count, 1)
-    batches = backend.put(np.pad(x, [(0, 100 - count), (0, 0)])).repeat(512, 1, 1)
+    batches = backend.put(np.pad(x, [(0, 120 - count), (0, 0)])).repeat(512, 1, 1)
     y = tm.moe_batched(batches, repeated(layer, 512), torch.full((512,), count, device="cuda"))
     want = layer.expected(x, ids, np.ones_like(weights))
     assert_close(backend.get(y[::73, :count].flatten(0, 1)), np.tile(want, (8, 1)))

@@ -61,6 +61,18 @@ def test_folded_scales(backend, hidden):
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
+@each_dtype
+@pytest.mark.parametrize("format", ["int4", "int4_asym"])
+def test_short_groups_that_scale_the_sums(backend, format, dtype):
+    for group_size, scales, tokens in (
+        (32, "bfloat16", 40),
+        (32, "float16", 50),
+        (64, "float16", 130),
+    ):
+        layer = random_layer(2, 272, 80, Scheme(format, group_size, scales), bias="float32")
+        layer.check(backend, *layer.inputs(tokens, 2, dtype))
+
+
 @pytest.mark.parametrize("act_order", [False, True])
 def test_linear(backend, act_order):
     dense = random_dense(80, 4112, bias="float16", act_order=act_order)

@@ -97,6 +97,31 @@ inline std::optional<Tile> tile_on_fp8_cores(const LayerProblem& problem) {
   return tile;
 }
 
+// What a layer's format leaves of Hopper's tiles beyond the narrow one.
+struct Heights {
+  Tile wide;
+  int most;                         // rows of a block
+  int middle = kMiddleTile.tokens;  // likewise, in the middle tile
+  int middle_mean = 97;             // rows of an expert that suit that: 97 + 1.5 * sqrt(97) <= 112
+};
+
+inline Heights heights_of(const LayerProblem& problem) {
+  const bool short_groups =
+      problem.up.short_groups() || (!problem.dense() && problem.down.short_groups());
+  Heights heights{};
+  with_half_type(problem.dtype, [&]<class T>(T) {
+    with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
+      heights.wide = wide_tile(Codec::kBits), heights.most = heights.wide.tokens;
+      if (!scales_sums<T, Codec>() || !short_groups || folds_scales(problem)) return;
+      // The wide tile then rescales. That gives other bits, and pays once half the blocks overflow.
+      heights.middle = kMaxShortGroupTokens, heights.middle_mean = heights.middle - 1;
+      if (!kOftenShortGroups<Codec> || problem.batch_invariant || problem.fused)
+        heights.most = heights.middle;
+    });
+  });
+  return heights;
+}
+
 inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   // An expert that overflows a block has its weights read twice, hence the margins.
   const float rows = likely_rows(problem, 1.5f);
@@ -114,28 +139,23 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   }
 
   const bool folds = folds_scales(problem);
-  const bool short_groups =
-      problem.up.short_groups() || (!problem.dense() && problem.down.short_groups());
-  Tile wide{};
-  int most = 0;
-  with_half_type(problem.dtype, [&]<class T>(T) {
-    with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
-      wide = wide_tile(Codec::kBits);
-      most = scales_sums<T, Codec>() && short_groups && !folds ? kMaxShortGroupTokens : wide.tokens;
-    });
-  });
+  const Heights heights = heights_of(problem);
   const auto holding = [&](int capacity, bool splits) -> TileChoice {
-    const Tile tile = capacity <= kMiddleTile.tokens ? kMiddleTile : wide;
+    const Tile tile = capacity <= heights.middle ? kMiddleTile : heights.wide;
     return {.tile = tile, .blocks = {capacity, kWideTileStep}, .splits = splits, .folds = folds};
   };
   if (problem.grouped()) {
-    if (likely_rows(problem, 3) <= kMiddleTile.tokens) most = std::min(most, kMiddleTile.tokens);
-    return holding(std::min(roomy, most), !problem.batch_invariant);
+    // The middle tile is the faster where it takes no more blocks: one, or two.
+    const bool two_in_either =
+        likely_rows(problem, 0.25f) > heights.most && rows <= 2 * heights.middle;
+    const bool middle = likely_rows(problem, 0) < heights.middle_mean + 1 || two_in_either;
+    return holding(std::min(roomy, middle ? heights.middle : heights.most),
+                   !problem.batch_invariant);
   }
 
   // A dense layer may have few tiles, and then does better with lower blocks.
   TileChoice best = narrow;
-  for (int capacity = most; capacity > 0; capacity -= kWideTileStep) {
+  for (int capacity = heights.most; capacity > 0; capacity -= kWideTileStep) {
     for (const bool splits : {false, !problem.batch_invariant}) {
       const TileChoice choice = holding(capacity, splits);
       if (estimate_cycles(problem, choice) < estimate_cycles(problem, best)) best = choice;

@@ -4,6 +4,8 @@
 // does not depend on timing, and as nobody waits, nothing assumes that workers run side by side.
 #pragma once
 
+#include <numeric>
+
 #include "marlin/warp_tile.cuh"
 
 namespace twinmoe::marlin {
@@ -55,8 +57,7 @@ __device__ __forceinline__ bool merge_partial_sums(const Ctx& context, Sharers s
   // As many loads are in flight as there are registers for: of more workers where the tile is
   // narrow.
   constexpr int kLoads = Ctx::kWarps > 8 || Ctx::kTokens > 64 ? 4 : 16;
-  constexpr int kBatch = std::min(kFragments, kLoads == 4 ? 4 : 8), kWorkers = kLoads / kBatch;
-  static_assert(kFragments % kBatch == 0);
+  constexpr int kBatch = std::gcd(kFragments, kLoads == 4 ? 4 : 8), kWorkers = kLoads / kBatch;
 #pragma unroll
   for (int start = 0; start < kFragments; start += kBatch) {
     if (context.token(start / Ctx::kStrips) >= count) break;

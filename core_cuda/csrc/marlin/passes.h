@@ -10,16 +10,17 @@
 
 namespace twinmoe::marlin {
 
-// The largest mean of an expert's rows at which `choose_hopper_tile` takes each smaller tile:
-// 9 + 1.5 * sqrt(9) <= 14, and 70 + 3 * sqrt(70) <= 96.
-constexpr std::pair<int, Tile> kMostMeanRows[] = {{9, kNarrowTile}, {70, kMiddleTile}};
-static_assert(std::ssize(kMostMeanRows) + 1 == Batches::kMaxPasses);
-
 inline std::vector<LayerProblem> passes_of(LayerProblem problem) {
+  if (!problem.unknown_fill) return {problem};
+  // For each smaller tile, the largest mean of an expert's rows at which `choose_hopper_tile` takes
+  // it, and the most rows that it holds. 9 + 1.5 * sqrt(9) <= 14.
+  const Heights heights = heights_of(problem);
+  const std::pair<int, int> limits[Batches::kMaxPasses - 1] = {
+      {9, kNarrowTile.tokens}, {heights.middle_mean, heights.middle}};
   std::vector<LayerProblem> passes;
   Batches& batches = problem.batches;
-  for (const auto& [most, tile] : kMostMeanRows) {
-    if (!problem.unknown_fill || batches.capacity <= tile.tokens) break;
+  for (const auto& [most, rows] : limits) {
+    if (batches.capacity <= rows) break;
     LayerProblem& small = passes.emplace_back(problem);
     small.fill = float(most) / batches.capacity;
     small.batches.most = most * batches.experts;

@@ -14,6 +14,7 @@ struct Tile {
   int blocks_per_sm;
 
   constexpr bool narrow() const { return tokens <= 16; }
+  constexpr bool wide() const { return strips > 1; }  // of Hopper's
   // On Hopper, the squares that a step takes.
   constexpr int depth(int bits) const { return narrow() ? 16 / bits : bits < 16 ? 2 : 1; }
   constexpr int rows() const { return warps * strips * kFragment; }
@@ -46,7 +47,7 @@ struct PortableTiles<32> {
 // four, which share their inputs. The middle one hides latency with twice the warps, and the wide
 // one has the most tokens that registers and three stages of shared memory allow.
 constexpr Tile kNarrowTile{.tokens = 16, .strips = 1, .warps = 4, .blocks_per_sm = 4};
-constexpr Tile kMiddleTile{.tokens = 96, .strips = 1, .warps = 16, .blocks_per_sm = 1};
+constexpr Tile kMiddleTile{.tokens = 112, .strips = 1, .warps = 16, .blocks_per_sm = 1};
 constexpr Tile wide_tile(int bits) {
   return {.tokens = bits == 8 ? 160 : 176, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
@@ -58,6 +59,11 @@ constexpr Tile fp8_tile(Scales scales) {
 }
 constexpr int kWideTileStep = 16;  // between the widths that their main loops are compiled for
 constexpr int kMaxShortGroupTokens = 64;  // in the middle tile, with a second set of sums
+
+// Short groups have more main loops in these formats, one in the wide tile among them, except in
+// the fused kernel. Elsewhere they are too rare to be worth compiling.
+template <class Codec>
+constexpr bool kOftenShortGroups = kIsInteger<Codec> && Codec::kBits == 4;
 
 // For the sums of shared tiles, on any GPU: frameworks size the scratch before they know which.
 constexpr int64_t kMaxPartialBytes = 46 << 20;

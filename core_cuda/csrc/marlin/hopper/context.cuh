@@ -36,10 +36,11 @@ struct SharedLayout {
 
 // How scales come into the sums. Tiles that do the same give the same bits.
 enum class Scaling {
-  kInWeights,    // or there are none
-  kShortGroups,  // 32 inputs at a time are summed apart, and then scaled and added
-  kLongGroups,   // likewise 128, which has less latency than rescaling
-  kRescaling,    // for long groups; see rescaling.cuh
+  kInWeights,       // or there are none
+  kShortGroups,     // 32 inputs at a time are summed apart, and then scaled and added
+  kShortRescaling,  // for short groups, where no second set of sums fits; see rescaling.cuh
+  kLongGroups,      // 128 inputs are summed apart, which has less latency than rescaling
+  kRescaling,       // for long groups
 };
 
 // The fragments that share a scale and a zero point, whatever the group's size.
@@ -96,7 +97,7 @@ template <class T, class Codec, Tile Shape>
 struct Context : WarpTile<T, Codec, Shape> {
   using Base = WarpTile<T, Codec, Shape>;
 
-  static constexpr bool kNarrow = Shape.narrow();
+  static constexpr bool kNarrow = Shape.narrow(), kWide = Shape.wide();
   static constexpr int kLoaderWarps = Base::kPanels;
   static constexpr int kLoaderThreads = kLoaderWarps * kLanes;
   static constexpr int kThreads = Base::kWarps * kLanes + kLoaderThreads;

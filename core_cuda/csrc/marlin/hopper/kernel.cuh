@@ -11,22 +11,16 @@
 
 namespace twinmoe::marlin::hopper {
 
-template <Scaling How, class Ctx>
+// `ScaleType` is void where the scales' dtype is left to the main loop.
+template <Scaling How, class ScaleType = void, class Ctx>
 __device__ __forceinline__ typename Ctx::Units multiply_tile(const Ctx& context,
                                                              RingPosition& position, int steps,
                                                              int count, typename Ctx::Sums& sums) {
-  if constexpr (!Ctx::kNarrow) {
-    constexpr int kWidest = How == Scaling::kShortGroups ? kMaxShortGroupTokens : Ctx::kTokens;
-    return multiply_narrowest<How, kWidest>(context, position, steps, count, sums);
+  if constexpr (Ctx::kNarrow) {
+    return multiply_narrow<How, ScaleType, Ctx::kOctets>(context, position, count, sums);
   } else {
-    if constexpr (How == Scaling::kShortGroups && Ctx::Codec::kScales == Scales::kFloat) {
-      const Dtype dtype = context.matrix().scales.dtype;
-      if (dtype == Dtype::kBfloat16)
-        return multiply_narrow<How, Bfloat16, Ctx::kOctets>(context, position, count, sums);
-      if (dtype == Dtype::kFloat16)
-        return multiply_narrow<How, Float16, Ctx::kOctets>(context, position, count, sums);
-    }
-    return multiply_narrow<How, void, Ctx::kOctets>(context, position, count, sums);
+    constexpr int kWidest = How == Scaling::kShortGroups ? kMaxShortGroupTokens : Ctx::kTokens;
+    return multiply_narrowest<How, ScaleType, kWidest>(context, position, steps, count, sums);
   }
 }
 
@@ -42,9 +36,21 @@ __device__ __forceinline__ typename Ctx::Units multiply_tile(const Ctx& context,
   } else if constexpr (Ctx::Codec::kScales == Scales::kE8M0) {
     return multiply_tile<kShortGroups>(context, position, steps, count, sums);
   } else {
-    if constexpr (Ctx::kTokens <= kMiddleTile.tokens) {
-      if (context.matrix().short_groups())
+    constexpr bool kTuned = kOftenShortGroups<typename Ctx::Codec> && !Ctx::kScatters;
+    if constexpr (!Ctx::kWide) {
+      if (context.matrix().short_groups()) {
+        if constexpr (Ctx::kNarrow || kTuned) {
+          const Dtype dtype = context.matrix().scales.dtype;
+          if (dtype == Dtype::kBfloat16)
+            return multiply_tile<kShortGroups, Bfloat16>(context, position, steps, count, sums);
+          if (dtype == Dtype::kFloat16)
+            return multiply_tile<kShortGroups, Float16>(context, position, steps, count, sums);
+        }
         return multiply_tile<kShortGroups>(context, position, steps, count, sums);
+      }
+    } else if constexpr (kTuned) {
+      if (context.matrix().short_groups())
+        return multiply_tile<kShortRescaling>(context, position, steps, count, sums);
     }
     if constexpr (Ctx::kNarrow) {
       if (!context.arguments.batch_invariant)
@@ -111,14 +117,13 @@ __device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, 
   if (clustered) ptx::join_cluster();
 
   // The copying warps give up registers for the sums.
-  constexpr bool kWide = Ctx::kTokens > kMiddleTile.tokens;
   if (context.warp >= Ctx::kWarps) {
-    if constexpr (!Ctx::kNarrow) ptx::shrink_registers<kWide ? 40 : 56>();
+    if constexpr (!Ctx::kNarrow) ptx::shrink_registers<Ctx::kWide ? 40 : 56>();
     produce();
     ptx::commit_copies();
     ptx::wait_for_copies<0>();
   } else {
-    if constexpr (!Ctx::kNarrow) ptx::grow_registers<kWide ? 232 : 104>();
+    if constexpr (!Ctx::kNarrow) ptx::grow_registers<Ctx::kWide ? 232 : 104>();
     consume();
   }
 }

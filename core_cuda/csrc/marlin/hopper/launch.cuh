@@ -11,9 +11,9 @@ constexpr bool is_compiled(Tile tile) {
   if (kOnFp8Cores<Codec>) return false;
   if (std::is_same_v<Codec, FoldedInt4>) return !tile.narrow();
   if (Codec::kScales == Scales::kNone) return std::is_same_v<Codec, Unquantized<T>>;
-  // Short groups stop at the middle tile, and E8M0 has no others.
+  // E8M0's groups are short, and stop at the middle tile.
   const bool only_short = Codec::kScales == Scales::kE8M0 && scales_sums<T, Codec>();
-  return !only_short || tile.tokens <= kMiddleTile.tokens;
+  return !only_short || !tile.wide();
 }
 
 // Calls `body<Shape>()` with the compiled shape that is `chosen`.

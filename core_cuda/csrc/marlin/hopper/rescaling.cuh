@@ -1,4 +1,4 @@
-// Applies long groups' scales without a second set of sums, whose registers would halve the tile.
+// Applies groups' scales without a second set of sums, whose registers would halve the tile.
 //
 // A row's sums are kept in units of its present group's scale, so codes add to them as they are.
 // Between groups they are multiplied by the ratio of the scales. For that to stay finite, a scale

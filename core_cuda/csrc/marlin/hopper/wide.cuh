@@ -8,7 +8,7 @@
 namespace twinmoe::marlin::hopper {
 
 // Multiplies one tile, for its first `Octets` of tokens.
-template <class Ctx, int Octets, Scaling How>
+template <class Ctx, int Octets, Scaling How, class ScaleType>
 class TileProduct {
   using Weights = StageWeights<Ctx>;
   using T = typename Ctx::Operand;
@@ -17,10 +17,14 @@ class TileProduct {
   static constexpr int kDeep = Weights::kDeep, kPerPiece = Weights::kPerPiece;
   static constexpr int kFragments = Ctx::kStrips * kDeep;
   static constexpr bool kApart = How == Scaling::kShortGroups;
-  // What one wait covers. Few tokens need more, to hide its latency, and have the registers.
-  static constexpr int kChunk =
-      kApart ? span_of(How)
-             : std::min(kFragments / 2, Octets* kOctet <= Ctx::kTokens * 2 / 5 ? 4 : 2);
+  // Two strips then take turns, and one is rescaled while the other multiplies.
+  static constexpr bool kInTurns = How == Scaling::kShortRescaling;
+  // What one wait covers. Few tokens need more, to hide its latency, and have the registers. MXFP4
+  // lacks them even for two fragments in the full middle tile.
+  static constexpr bool kCrowded =
+      Ctx::Codec::kScales == Scales::kE8M0 && !Ctx::kWide && Octets == Ctx::kOctets;
+  static constexpr int kRoom = Octets * kOctet <= Ctx::kTokens * 2 / 5 ? 4 : kCrowded ? 1 : 2;
+  static constexpr int kChunk = kApart || kInTurns ? span_of(How) : std::min(kFragments / 2, kRoom);
   static constexpr int kChunks = kFragments / kChunk;
 
  public:
@@ -39,7 +43,7 @@ class TileProduct {
     for (int i = 0; i < Octets * Ctx::kStrips; ++i)
       ptx::pin(sums_[i / Ctx::kStrips][i % Ctx::kStrips].values);
     if constexpr (Ctx::kFolded) return gains_.units();
-    if constexpr (How == Scaling::kRescaling) return rescaler_.units();
+    if constexpr (How == Scaling::kRescaling || kInTurns) return rescaler_.units();
     return Ctx::ones();
   }
 
@@ -53,7 +57,7 @@ class TileProduct {
             scales, [&](int strip, RowScales by) TWINMOE_INLINED { scale_strip(strip, by); });
       });
     } else if constexpr (How == Scaling::kRescaling) {
-      rescaler_.advance(weights.scale(rescaler_.own_row(context_), 0));
+      advance_rescaler(weights, 0);
 #pragma unroll
       for (int strip = 0; strip < Ctx::kStrips; ++strip)
         scale_strip(strip, rescaler_.ratios(strip));
@@ -63,14 +67,19 @@ class TileProduct {
     uint32_t terms[kFragments];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int first = chunk * kChunk, strip = first / kDeep;
+      const int first = kInTurns ? chunk % 2 * kDeep + chunk / 2 * kChunk : chunk * kChunk;
+      const int strip = first / kDeep;
 #pragma unroll
       for (int i = first; i < first + kChunk; ++i) {
         if (i % kPerPiece == 0) pieces[i / kPerPiece] = weights.piece(strip, i % kDeep / kPerPiece);
         terms[i] = weights.template row_terms<span_of(How)>(strip, i % kDeep);
       }
 
-      if (chunk > 1 && !kApart) ptx::wait_for_wgmma<1>();
+      if constexpr (kInTurns) {
+        take_turn(weights, strip, first % kDeep);
+      } else if (chunk > 1 && !kApart) {
+        ptx::wait_for_wgmma<1>();
+      }
       auto& fragments = fragments_[chunk % 2];
 #pragma unroll
       for (int i = first; i < first + kChunk; ++i) {
@@ -101,6 +110,21 @@ class TileProduct {
         sum, fragment.words, inputs + offset / 16, !kApart || index % kChunk || never);
   }
 
+  __device__ __forceinline__ void advance_rescaler(const Weights& weights, int fragment) {
+    rescaler_.advance(weights.scale(rescaler_.own_row(context_), fragment));
+  }
+
+  // Readies a strip's sums for the 32 inputs from `fragment` on.
+  __device__ __forceinline__ void take_turn(const Weights& weights, int strip, int fragment) {
+    static_assert(Ctx::kStrips == 2);
+    if (strip == 0) advance_rescaler(weights, fragment);
+    const RowScales ratios = rescaler_.ratios(strip);
+    // The second turn has nothing to wait for, but ptxas would else let the first one finish.
+    if (strip > 0 || fragment > 0) ptx::wait_for_wgmma<1>();
+    const bool starts_group = fragment % 4 == 0 || context_.matrix().group_shift == 5;
+    if (starts_group) scale_strip(strip, ratios);
+  }
+
   __device__ __forceinline__ void scale_strip(int strip, RowScales by) {
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet) {
@@ -113,7 +137,8 @@ class TileProduct {
 
   // The other warpgroups keep the tensor cores busy meanwhile.
   __device__ __forceinline__ void add_group(const Weights& weights, int chunk) {
-    const RowScales scales = weights.scales(chunk * kChunk / kDeep, chunk * kChunk % kDeep);
+    const RowScales scales =
+        weights.template scales<ScaleType>(chunk * kChunk / kDeep, chunk * kChunk % kDeep);
     ptx::wait_for_wgmma<0>();
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet) {
@@ -133,20 +158,21 @@ class TileProduct {
 };
 
 // Runs a tile with the narrowest wgmma that holds `count` tokens.
-template <Scaling How, int Tokens, class Ctx>
+template <Scaling How, class ScaleType, int Tokens, class Ctx>
 __device__ __forceinline__ typename Ctx::Units multiply_narrowest(const Ctx& context,
                                                                   RingPosition& position, int steps,
                                                                   int count,
                                                                   typename Ctx::Sums& sums) {
   if constexpr (Tokens > kWideTileStep) {
     if (count <= Tokens - kWideTileStep) {
-      return multiply_narrowest<How, Tokens - kWideTileStep>(context, position, steps, count, sums);
+      return multiply_narrowest<How, ScaleType, Tokens - kWideTileStep>(context, position, steps,
+                                                                        count, sums);
     }
   }
   if constexpr (Ctx::kFp8Cores) {
     return Fp8Product<Ctx, Tokens / kOctet>(context, sums).run(position, steps);
   } else {
-    return TileProduct<Ctx, Tokens / kOctet, How>(context, sums).run(position, steps);
+    return TileProduct<Ctx, Tokens / kOctet, How, ScaleType>(context, sums).run(position, steps);
   }
 }
 
