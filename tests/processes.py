@@ -1,16 +1,22 @@
 """Ranks as real processes on one machine, which stay up for many tests."""
 
+import faulthandler
 import multiprocessing
 import os
+import signal
 import socket
+import time
 import traceback
+from multiprocessing.connection import wait
 
 TIMEOUT = 240
+GRACE = 15  # for the others once a rank has failed, since they may be waiting for it
 
 
 def _serve(pipe, start, rank, world, arguments):
     # NCCL takes several ranks on one GPU only if each seems to have a host of its own.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    faulthandler.register(signal.SIGUSR1)
     start(rank, world, *arguments)
     while True:
         function, given = pipe.recv()
@@ -58,10 +64,23 @@ class Ranks:
         """Gives each rank's `function(rank, world, *arguments)`."""
         for pipe in self.pipes:
             pipe.send((function, arguments))
-        replies = [pipe.recv() if pipe.poll(TIMEOUT) else (None, "hangs") for pipe in self.pipes]
+        replies = self._collect()
         failures = [f"rank {rank}: {error}" for rank, (_, error) in enumerate(replies) if error]
         assert not failures, "\n".join(failures)
         return [result for result, _ in replies]
+
+    def _collect(self):
+        replies, deadline = {}, time.monotonic() + TIMEOUT
+        while silent := [pipe for pipe in self.pipes if pipe not in replies]:
+            ready = wait(silent, deadline - time.monotonic())
+            replies |= {pipe: pipe.recv() for pipe in ready}
+            if any(error for _, error in replies.values()):
+                deadline = min(deadline, time.monotonic() + GRACE)
+            for pipe in () if ready else silent:
+                os.kill(self.processes[self.pipes.index(pipe)].pid, signal.SIGUSR1)
+                replies[pipe] = None, "hangs; its stack is on stderr"
+                time.sleep(0.2)
+        return [replies[pipe] for pipe in self.pipes]
 
     def __enter__(self):
         return self
