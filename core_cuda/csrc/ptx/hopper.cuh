@@ -86,15 +86,14 @@ __device__ __forceinline__ void meet(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(Place), "r"(threads) : "memory");
 }
 
-// Every warp of a cluster calls this once, when its thread block's barriers are initialized.
-__device__ __forceinline__ void join_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
-                   : "memory");
-}
-
-// Until all have joined, no thread block may write to another's shared memory.
-__device__ __forceinline__ void wait_for_cluster() {
-  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+// Every warp of a cluster calls this once, when its thread block's barriers are initialized and
+// before any writes to another's shared memory. The wait cannot be put off until such a write:
+// racecheck ends it only when all warps are waiting.
+__device__ __forceinline__ void meet_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+          : "memory");
 }
 
 // Stores to the same place in the cluster's first thread block, and tells its `barrier`. A plain

@@ -114,7 +114,7 @@ __device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, 
     ptx::initialize(context.empty(context.lane), Ctx::kWarps * kLanes);
   }
   __syncthreads();
-  if (clustered) ptx::join_cluster();
+  if (clustered) ptx::meet_cluster();
 
   // The copying warps give up registers for the sums.
   if (context.warp >= Ctx::kWarps) {

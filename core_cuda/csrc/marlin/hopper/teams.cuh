@@ -41,7 +41,6 @@ class TeamSums {
       for (int block = 1; block < int(gridDim.y); ++block) add(part_of(block));
       return;
     }
-    ptx::wait_for_cluster();
 #pragma unroll
     for (int octet = 0; octet < Ctx::kOctets; ++octet) {
       ptx::send_to_first_block(&own(part_of(blockIdx.y), octet), sums_[octet][0].values,

@@ -27,8 +27,7 @@ void meet(int threads) {
 }
 
 // Blocks run one after the other, a cluster's first one last.
-inline void join_cluster() {}
-inline void wait_for_cluster() {}
+inline void meet_cluster() {}
 
 inline int64_t sent_bytes = 0;
 
