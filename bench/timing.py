@@ -65,7 +65,7 @@ def queued_us(launch: Callable[[], object], wait: Callable[[], object], calls: i
     Launches are queued back to back, so dispatch runs while the device is busy. The time of a lone
     launch is subtracted, which removes the first dispatch and the last wait. If dispatching takes
     longer than running, the figure is too high. The load lasts longer than that of `graph_us`, and
-    lowers a card's clock further, so compare only figures of the same clock.
+    large batches run slower under it, so compare only figures of the same clock.
     """
 
     def seconds(launches: int) -> float:

@@ -26,6 +26,19 @@ def _serve(pipe, start, rank, world, arguments):
             pipe.send((None, traceback.format_exc()))
 
 
+def _receive(pipe):
+    try:
+        return pipe.recv()
+    except (EOFError, ConnectionError):
+        return None, "died; see stderr"
+
+
+def _report_hang(process):
+    os.kill(process.pid, signal.SIGUSR1)
+    time.sleep(0.2)  # for it to write
+    return None, "hangs; its stack is on stderr"
+
+
 def find_address():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return f"127.0.0.1:{free.getsockname()[1]}"
@@ -71,16 +84,17 @@ class Ranks:
 
     def _collect(self):
         replies, deadline = {}, time.monotonic() + TIMEOUT
-        while silent := [pipe for pipe in self.pipes if pipe not in replies]:
-            ready = wait(silent, deadline - time.monotonic())
-            replies |= {pipe: pipe.recv() for pipe in ready}
-            if any(error for _, error in replies.values()):
-                deadline = min(deadline, time.monotonic() + GRACE)
-            for pipe in () if ready else silent:
-                os.kill(self.processes[self.pipes.index(pipe)].pid, signal.SIGUSR1)
-                replies[pipe] = None, "hangs; its stack is on stderr"
-                time.sleep(0.2)
-        return [replies[pipe] for pipe in self.pipes]
+        silent = set(self.pipes)
+        while silent and (ready := wait(silent, deadline - time.monotonic())):
+            for pipe in ready:
+                silent.remove(pipe)
+                replies[pipe] = _, error = _receive(pipe)
+                if error:
+                    deadline = min(deadline, time.monotonic() + GRACE)
+        return [
+            replies.get(pipe) or _report_hang(process)
+            for pipe, process in zip(self.pipes, self.processes, strict=True)
+        ]
 
     def __enter__(self):
         return self

@@ -4,6 +4,7 @@
 // for the pass whose range they fall in. The other passes' kernels find none, and leave at once.
 #pragma once
 
+#include <type_traits>
 #include <vector>
 
 #include "marlin/workspace.h"
@@ -15,8 +16,9 @@ inline std::vector<LayerProblem> passes_of(LayerProblem problem) {
   // For each smaller tile, the largest mean of an expert's rows at which `choose_hopper_tile` takes
   // it, and the most rows that it holds. 9 + 1.5 * sqrt(9) <= 14.
   const Heights heights = heights_of(problem);
-  const std::pair<int, int> limits[Batches::kMaxPasses - 1] = {
-      {9, kNarrowTile.tokens}, {heights.middle_mean, heights.middle}};
+  const std::pair<int, int> limits[] = {{9, kNarrowTile.tokens},
+                                        {heights.middle_mean, heights.middle}};
+  static_assert(std::extent_v<decltype(limits)> + 1 == Batches::kMaxPasses);
   std::vector<LayerProblem> passes;
   Batches& batches = problem.batches;
   for (const auto& [most, rows] : limits) {
