@@ -1,10 +1,8 @@
 """Clocks for a layer. Results are microseconds a call."""
 
-import math
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,7 +14,7 @@ WARM_SAMPLES, SAMPLES = 3, 9
 # A capture frees torch's cached memory, after which streaming kernels run up to 15% slower for a
 # while: the longer, the more there was.
 SETTLE_SECONDS, SETTLE_BYTES_PER_SECOND = 0.03, 100e9
-QUEUED_SECONDS = 0.005
+QUEUED_SAMPLES, REST_RATIO, MOST_REST_SECONDS = 5, 3, 0.06
 
 
 def median_of(sample: Callable[[], float]) -> float:
@@ -60,24 +58,43 @@ def graph_us(
 
 
 def queued_us(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:
-    """Wall time of a program of `calls` calls, for JAX, which has no device clock.
+    """Device time of a program of `calls` calls, for JAX, whose stream takes no events of ours.
 
-    Launches are queued back to back, so dispatch runs while the device is busy. The time of a lone
-    launch is subtracted, which removes the first dispatch and the last wait. If dispatching takes
-    longer than running, the figure is too high. The load lasts longer than that of `graph_us`, and
-    large batches run slower under it, so compare only figures of the same clock.
+    It comes from the profiler's times of the kernels. The program is queued behind a run of itself,
+    which hides its dispatch. The card rests before each such pair, or large batches would vary by
+    more than the frameworks differ. So compare only figures of this clock.
     """
-
-    def seconds(launches: int) -> float:
-        start = time.perf_counter()
-        for _ in range(launches):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(QUEUED_SAMPLES):
+            start = time.perf_counter()
             launch()
+            launch()
+            wait()
+            time.sleep(min(REST_RATIO * (time.perf_counter() - start), MOST_REST_SECONDS))
+    on_device = [e for e in profile.events() if e.device_type == torch.profiler.DeviceType.CUDA]
+    return queued_span([(e.time_range.start, e.time_range.end) for e in on_device]) / calls
+
+
+def queued_span(kernels: list[tuple[float, float]]) -> float:
+    """The median length of every second program, from the starts and ends of all their kernels."""
+    each, left = divmod(len(kernels), 2 * QUEUED_SAMPLES)
+    if left or not each:
+        raise RuntimeError(f"the profiler saw {len(kernels)} kernels, which make no equal programs")
+    kernels = sorted(kernels)
+    programs = [kernels[first : first + each] for first in range(each, len(kernels), 2 * each)]
+    return statistics.median(max(end for _, end in program) - program[0][0] for program in programs)
+
+
+def wall_us(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:
+    """Takes the place of `queued_us` on the CPU."""
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        launch()
         wait()
         return time.perf_counter() - start
 
-    lone = median_of(partial(seconds, 1))
-    more = math.ceil(QUEUED_SECONDS / lone)
-    return 1e6 * (median_of(partial(seconds, 1 + more)) - lone) / (more * calls)
+    return 1e6 * median_of(seconds) / calls
 
 
 def host_us(run: Run[Batch], batches: list[Batch]) -> float:

@@ -102,14 +102,16 @@ def test_twinmoe_is_checked_and_timed_from_jax(device):
     assert 0 < max(row.errors) < 0.01
 
 
-def test_queued_clock_leaves_out_the_first_dispatch_and_the_last_wait(monkeypatch):
-    now = [0.0]
-
-    def taking(seconds):
-        return lambda: now.append(now[-1] + seconds)
-
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[-1])
-    assert timing.queued_us(taking(400e-6), taking(70e-6), 8) == pytest.approx(50)
+def test_queued_clock_spans_the_second_program_of_each_pair():
+    kernels = []
+    for pair, length in enumerate([70, 40, 900, 50, 60]):
+        start = 1000 * pair
+        kernels += [(start, start + 5), (start + 3, start + 9)]
+        kernels += [(start + 20, start + 20 + length), (start + 21, start + 30)]
+    assert timing.queued_span(kernels[::-1]) == 60
+    for seen in kernels[1:], []:
+        with pytest.raises(RuntimeError, match=f"saw {len(seen)} kernels"):
+            timing.queued_span(seen)
 
 
 def test_jax_program_keeps_every_call_and_copies_no_output(device):

@@ -1,6 +1,6 @@
 """twinmoe, called from JAX on torch's own weights and batches, shared through DLPack.
 
-Its clock takes wall time, and the program is arranged to leave little but device time:
+The program that is timed is arranged like torch's graph:
 
 - One jitted program holds a call for each batch. It returns every output, so no call can be
   dropped, and an optimization barrier ties each call to the one before, so none is reordered or
@@ -22,7 +22,7 @@ import twinmoe.jax as tm
 from bench.cases import Case, Settings
 from bench.layers import Layer, MoeLayer
 from bench.layers.twinmoe_torch import dense_of, make_experts
-from bench.timing import queued_us
+from bench.timing import queued_us, wall_us
 from bench.workload import Batch
 
 Outputs = list[jax.Array]
@@ -67,6 +67,12 @@ def build(case: Case, settings: Settings) -> MoeLayer:
         def launch() -> None:
             outputs[:] = program(experts, inputs, outputs)
 
-        return queued_us(launch, lambda: outputs[-1].block_until_ready(), len(batches))
+        def wait() -> None:
+            outputs[-1].block_until_ready()
+
+        # The first launch also records the command buffer, so it stays off the clock.
+        launch()
+        wait()
+        return (wall_us if settings.device == "cpu" else queued_us)(launch, wait, len(batches))
 
     return Layer(run, partial(dense_of, torch_experts), clock)
