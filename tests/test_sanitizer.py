@@ -73,6 +73,14 @@ def test_short_groups_that_scale_the_sums(backend, format, dtype):
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
+@pytest.mark.parametrize("format", ["int4", "int4_asym"])
+def test_long_groups_in_bfloat16(backend, format):
+    """They have kernels of their own, which `test_every_tile` takes only in float16."""
+    layer = random_layer(10, 272, 80, Scheme(format, 128))
+    for load in "wide", "widest":
+        layer.check(backend, *layer.loaded_inputs(LOADS[load], "bfloat16"))
+
+
 @pytest.mark.parametrize("act_order", [False, True])
 def test_linear(backend, act_order):
     dense = random_dense(80, 4112, bias="float16", act_order=act_order)

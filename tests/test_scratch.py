@@ -99,6 +99,20 @@ def test_any_number_of_sms(backend, scheme, sm_count, hopper):
 
 
 @only("guarded", "emulated-hopper")
+@pytest.mark.parametrize("act_order", [None, "apart"])
+def test_any_number_of_shallow_tiles(backend, act_order):
+    """From 1 to 9 for each SM, which choose Hopper's grid. Odd counts make uneven rounds."""
+    import emulator
+
+    emulated = backend.call is emulator.call
+    if emulated:
+        emulator.set_sm_count(11, hopper=True)
+    layer = random_layer(40, 144, 80 if emulated else 1040, act_order=act_order)
+    for tokens in range(1, 12):
+        layer.check(backend, *layer.inputs(tokens, 3))
+
+
+@only("guarded", "emulated-hopper")
 @pytest.mark.parametrize("scheme", KERNELS, ids=str)
 def test_few_deep_tiles(backend, scheme):
     """Hopper splits their sums: narrow ones within a thread block, wide ones between several."""

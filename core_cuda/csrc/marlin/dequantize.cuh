@@ -5,6 +5,8 @@
 // `terms`.
 #pragma once
 
+#include <bit>
+
 #include "formats/codecs.h"
 #include "marlin/fragments.cuh"
 #include "ptx/math.cuh"
@@ -104,18 +106,16 @@ __device__ __forceinline__ WeightFragment<T> dequantize(Fp8, const uint32_t* wor
 template <class T>
 constexpr int kE2m1Exponent = kTop<T> - 1;
 
-// Register `i` of a fragment, divided by 2^kE2m1Exponent. A code's sign and magnitude come from two
-// shifted copies of the word. One selection does that for a second code too, which lies where it
-// does not overlap the first, and which another shift then brings up.
+// Register `i` of a fragment, divided by 2^kE2m1Exponent. A rotated copy of the word has each
+// magnitude at the right distance from its sign. One selection joins them for two codes, which lie
+// where they do not overlap, and shifts bring each up.
 template <class T>
 __device__ __forceinline__ uint32_t move_e2m1_pair(uint32_t word, int i) {
   constexpr int kMagnitude = kIsBfloat16<T> ? 6 : 9, kApart = kIsBfloat16<T> ? 4 : 8;
-  const int place = 4 * i, upper = place | kApart;
-  const uint32_t magnitudes =
-      upper < kMagnitude ? word << (kMagnitude - upper) : word >> (upper - kMagnitude);
-  const uint32_t two =
-      ptx::select_bits(both(0x8000 | 0x8000 >> kApart), word << (12 - upper), magnitudes);
-  return two << (upper - place) & both(0x8000 | 7 << kMagnitude);
+  const int place = 4 * i, upper = place | kApart, rise = 12 - upper;
+  const uint32_t two = ptx::select_bits(both((0x8000 | 0x8000 >> kApart) >> rise), word,
+                                        std::rotr(word, 12 - kMagnitude));
+  return std::rotl(two, rise) << (upper - place) & both(0x8000 | 7 << kMagnitude);
 }
 
 // bf16 has the range of an E8M0 scale.

@@ -14,7 +14,14 @@ void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
     if (!gemm.workspace.choice.hopper) return portable::launch_tile<T, Codec>(launcher, gemm);
   }
   hopper::with_tile<T, Codec>(gemm.workspace.choice.tile, [&]<Tile Shape>() {
-    hopper::launch<hopper::Context<T, Codec, Shape>>(launcher, gemm);
+    using enum hopper::Groups;
+    if constexpr (!kOftenShortGroups<Codec> || Shape.narrow()) {
+      hopper::launch<hopper::Context<T, Codec, Shape>>(launcher, gemm);
+    } else if (gemm.projection.matrix.short_groups()) {
+      hopper::launch<hopper::Context<T, Codec, Shape, kShort>>(launcher, gemm);
+    } else {
+      hopper::launch<hopper::Context<T, Codec, Shape, kLong>>(launcher, gemm);
+    }
   });
 }
 

@@ -11,6 +11,8 @@
 
 namespace twinmoe::marlin {
 
+constexpr int kMaxUngroupedSlots = 256;  // see `UngroupedSlots`
+
 struct TileChoice {
   bool hopper = true;
   bool gate_beside_up = false;  // where each has a GEMM, and a reordered copy of the inputs
@@ -126,7 +128,9 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   // An expert that overflows a block has its weights read twice, hence the margins.
   const float rows = likely_rows(problem, 1.5f);
   TileChoice narrow{.tile = kNarrowTile, .blocks = {kNarrowTile.tokens, 8}};
-  if (rows <= 6 || problem.most_rows() <= 8) narrow.blocks.capacity = 8;
+  // Blocks of 8 suit few slots, which the GEMMs can then group. With more they lose much to skew.
+  const bool few = rows <= 6 && problem.likely_slots() <= kMaxUngroupedSlots;
+  if (few || problem.most_rows() <= 8) narrow.blocks.capacity = 8;
   if (rows <= 14 || problem.most_rows() <= kNarrowTile.tokens) return narrow;
 
   // Room for uneven routing, but no more: it comes out of the depth of the pipeline.

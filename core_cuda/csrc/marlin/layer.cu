@@ -144,7 +144,7 @@ class Stages {
   bool gemms_group() const {
     return problem_.routed && workspace_.choice.narrow_hopper() &&
            workspace_.choice.blocks.capacity == kOctet &&
-           problem_.slots() <= marlin::UngroupedSlots::kMaxCount &&
+           problem_.slots() <= marlin::kMaxUngroupedSlots &&
            problem_.routing.experts <= marlin::UngroupedSlots::kMaxExperts;
   }
 

@@ -25,7 +25,7 @@ struct Projection {
 
 // A batch so small that the GEMMs group it for themselves.
 struct UngroupedSlots {
-  static constexpr int kMaxCount = 256, kMaxExperts = 1024;
+  static constexpr int kMaxExperts = 1024;
 
   Routing routing;
   int count;       // 0 where the grouping has a launch of its own

@@ -60,8 +60,8 @@ constexpr Tile fp8_tile(Scales scales) {
 constexpr int kWideTileStep = 16;  // between the widths that their main loops are compiled for
 constexpr int kMaxShortGroupTokens = 64;  // in the middle tile, with a second set of sums
 
-// Short groups have more main loops in these formats, one in the wide tile among them, except in
-// the fused kernel. Elsewhere they are too rare to be worth compiling.
+// These formats have kernels for short groups alone, with more main loops, and one in the wide tile
+// among them. Elsewhere, and in the fused kernel, short groups are too rare to be worth those.
 template <class Codec>
 constexpr bool kOftenShortGroups = kIsInteger<Codec> && Codec::kBits == 4;
 

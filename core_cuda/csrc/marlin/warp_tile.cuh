@@ -44,7 +44,7 @@ struct WarpTile {
   __device__ const PackedMatrix& matrix() const { return projection.matrix; }
 
   // Where this warp multiplies. Its panel may lie past the end of the matrix.
-  __device__ int panel_in_tile() const { return unsigned(warp) / kWarpsPerPanel; }
+  __device__ int panel_in_tile() const { return kPanels > 1 ? unsigned(warp) / kWarpsPerPanel : 0; }
   __device__ int panel(int row_tile) const { return row_tile * kPanels + panel_in_tile(); }
 
   // A lane's first output. Each half of a warp has consecutive ones, so that it stores whole

@@ -22,6 +22,7 @@ struct Phase {
 
 struct Arguments {
   hopper::Arguments gemms[2];
+  hopper::SharedLayout layout;  // in place of theirs: both run through one ring
   Phase phases[2];
   Stage stages[2];
   FusedProblem problem;
@@ -55,7 +56,8 @@ struct Context : hopper::Context<T, Codec, Shape> {
 
   // The same worker, at one of the GEMMs.
   __device__ Context(const Context& worker, int gemm)
-      : Gemm(worker.fused.gemms[gemm], worker.shared, worker.warp, 0), fused(worker.fused) {}
+      : Gemm(worker.fused.gemms[gemm], worker.layout(), worker.shared, worker.warp, 0),
+        fused(worker.fused) {}
 
   static constexpr int share = 0;
   __device__ int shares() const { return 1; }
@@ -65,8 +67,8 @@ struct Context : hopper::Context<T, Codec, Shape> {
 
  private:
   __device__ Context(const Arguments& given, int warp_in_block, int worker)
-      : Gemm(given.gemms[0],
-             ptx::pinned_shared_memory() + worker * given.gemms[0].layout.team_bytes,
+      : Gemm(given.gemms[0], given.layout,
+             ptx::pinned_shared_memory() + worker * given.layout.team_bytes,
              warp_in_block - worker * (Gemm::kThreads / kLanes), 0),
         fused(given) {}
 };

@@ -6,20 +6,6 @@
 
 namespace twinmoe::fused {
 
-// Both GEMMs run through one ring, whose stages must hold the larger's step.
-template <class Ctx>
-void share_ring(hopper::Arguments (&gemms)[2], int budget) {
-  hopper::SharedLayout ring{};
-  for (hopper::Arguments& gemm : gemms) {
-    gemm.layout = hopper::lay_out_shared<Ctx>(gemm, sizeof(int), budget, hopper::kMaxStages);
-    if (gemm.layout.panel_bytes > ring.panel_bytes) ring = gemm.layout;
-  }
-  for (hopper::Arguments& gemm : gemms) {
-    ring.panel_bytes = gemm.layout.panel_bytes;
-    gemm.layout = ring;
-  }
-}
-
 template <class Ctx>
 void launch_tile(const gpu::Launcher& launcher, const Stages& stages) {
   const gpu::Device& device = launcher.device();
@@ -39,7 +25,10 @@ void launch_tile(const gpu::Launcher& launcher, const Stages& stages) {
     // A chore then has as long as a tile takes, before any worker comes to need it.
     phase.lead = ceil_div(sms * Ctx::kWorkersPerSm, phase.tiles) + 1;
   }
-  share_ring<Ctx>(arguments.gemms, device.shared_per_block / Ctx::kWorkersPerSm / 128 * 128);
+  const hopper::Arguments& larger =
+      std::ranges::max(arguments.gemms, {}, &hopper::Arguments::panel_bytes);
+  const int budget = device.shared_per_block / Ctx::kWorkersPerSm / 128 * 128;
+  arguments.layout = hopper::lay_out_shared<Ctx>(larger, sizeof(int), budget, hopper::kMaxStages);
   launcher.launch<fused_kernel<Ctx>>(sms, Ctx::kWorkersPerSm * Ctx::kThreads,
                                      device.shared_per_block, arguments);
 }

@@ -129,7 +129,7 @@ class SmallGrouping {
   }
 
  private:
-  static constexpr int kPerLane = UngroupedSlots::kMaxCount / kLanes;
+  static constexpr int kPerLane = kMaxUngroupedSlots / kLanes;
   // An extent counts rows, and above them blocks.
   static constexpr int kBlockShift = 16, kRowMask = (1 << kBlockShift) - 1;
 

@@ -28,7 +28,7 @@ struct SharedLayout {
 
   int note_bytes, sent, part, tables, token, gathered, ring;
   int stages, stage_bytes;
-  int panels, panel_bytes;  // in a stage
+  int panels;  // in a stage
   int team_bytes;
 
   int bytes() const { return ring + stages * stage_bytes; }
@@ -67,6 +67,7 @@ struct Arguments {
   int steps;
   int short_step;  // the last, if the inputs end inside it
   StepPart codes, scales, zeros;
+  unsigned panel_bytes;               // of the three together
   unsigned scale_bytes, line_bytes;   // of one scale, and of 64
   int scale_lines[8], zero_lines[8];  // where in a panel those of each 32 inputs lie
   uint64_t cache_policy;              // of the weights
@@ -93,11 +94,16 @@ struct RingPosition {
   }
 };
 
-template <class T, class Codec, Tile Shape>
+// The groups of float scales that a kernel has main loops for. A loop that lies far into its kernel
+// costs a layer about 7 us, so those that are not needed must not come before it.
+enum class Groups { kAny, kLong, kShort };
+
+template <class T, class Codec, Tile Shape, Groups Takes = Groups::kAny>
 struct Context : WarpTile<T, Codec, Shape> {
   using Base = WarpTile<T, Codec, Shape>;
 
   static constexpr bool kNarrow = Shape.narrow(), kWide = Shape.wide();
+  static constexpr Groups kGroups = Takes;
   static constexpr int kLoaderWarps = Base::kPanels;
   static constexpr int kLoaderThreads = kLoaderWarps * kLanes;
   static constexpr int kThreads = Base::kWarps * kLanes + kLoaderThreads;
@@ -115,6 +121,7 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr bool kMayGather = kNarrow && kIsInteger<Codec>;
 
   const Arguments& arguments;
+  const SharedLayout& shared_layout;
   // A narrow tile's steps may be dealt to several teams, each with its own warps and shared memory.
   const int team, share;  // its number in the thread block, and in the cluster
 
@@ -123,17 +130,20 @@ struct Context : WarpTile<T, Codec, Shape> {
                 kNarrow ? uniform(threadIdx.x / kThreads) : 0) {}
 
   __device__ Context(const Arguments& given, int warp_in_block, int own_team)
-      : Context(given, ptx::pinned_shared_memory() + own_team * given.layout.team_bytes,
+      : Context(given, given.layout,
+                ptx::pinned_shared_memory() + own_team * given.layout.team_bytes,
                 warp_in_block - own_team * (kThreads / kLanes), own_team) {}
 
-  __device__ Context(const Arguments& given, char* own_shared, int own_warp, int own_team)
+  __device__ Context(const Arguments& given, const SharedLayout& layout, char* own_shared,
+                     int own_warp, int own_team)
       : Base{given.projection, own_shared, own_warp},
         arguments(given),
+        shared_layout(layout),
         team(own_team),
         share(kNarrow ? blockIdx.y * given.teams + own_team : 0) {}
 
   __device__ bool gathers() const { return kMayGather && arguments.projection.gathers; }
-  __device__ const SharedLayout& layout() const { return arguments.layout; }
+  __device__ const SharedLayout& layout() const { return shared_layout; }
 
   __device__ int teams() const { return kNarrow ? arguments.teams : 1; }
   __device__ int shares() const { return kNarrow ? arguments.shares : 1; }
@@ -161,7 +171,7 @@ struct Context : WarpTile<T, Codec, Shape> {
     return this->shared + layout().ring + stage * layout().stage_bytes;
   }
   __device__ char* weights(int stage, int panel_in_tile) const {
-    return inputs(stage) + layout().panels + panel_in_tile * layout().panel_bytes;
+    return inputs(stage) + layout().panels + panel_in_tile * int(arguments.panel_bytes);
   }
   // Those of a lane's two tokens in each of two octets lie together.
   __device__ Vector<float, 4>& token_scales(int stage, unsigned token) const {

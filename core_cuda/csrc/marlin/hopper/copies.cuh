@@ -27,7 +27,7 @@ class PanelCopier {
     if (!ptx::elect_one()) return;
     const Arguments& arguments = context_.arguments;
     ptx::Barrier& full = context_.full(stage);
-    ptx::arrive_expecting(full, arguments.layout.panel_bytes);
+    ptx::arrive_expecting(full, arguments.panel_bytes);
     for_each_part(step, stage, [&](char* target, const void* source, const StepPart& part) {
       ptx::copy_bulk(target, source, part.bytes, full, arguments.cache_policy);
     });
@@ -42,7 +42,7 @@ class PanelCopier {
   __device__ __forceinline__ void copy_short(unsigned step, int stage) const {
     if (!ptx::elect_one()) return;
     ptx::Barrier& full = context_.full(stage);
-    ptx::arrive_expecting(full, context_.layout().panel_bytes);
+    ptx::arrive_expecting(full, context_.arguments.panel_bytes);
     for_each_part(step, stage, [&](char* target, const void* source, const StepPart& part) {
       ptx::copy_bulk(target, source, part.last_bytes, full, ptx::kEvictNormally);
       if (part.last_bytes == part.bytes) return;

@@ -4,61 +4,11 @@
 #include "marlin/epilogue.cuh"
 #include "marlin/gemm.h"
 #include "marlin/hopper/loader.cuh"
-#include "marlin/hopper/narrow.cuh"
+#include "marlin/hopper/main_loops.cuh"
 #include "marlin/hopper/requantize.cuh"
 #include "marlin/hopper/teams.cuh"
-#include "marlin/hopper/wide.cuh"
 
 namespace twinmoe::marlin::hopper {
-
-// `ScaleType` is void where the scales' dtype is left to the main loop.
-template <Scaling How, class ScaleType = void, class Ctx>
-__device__ __forceinline__ typename Ctx::Units multiply_tile(const Ctx& context,
-                                                             RingPosition& position, int steps,
-                                                             int count, typename Ctx::Sums& sums) {
-  if constexpr (Ctx::kNarrow) {
-    return multiply_narrow<How, ScaleType, Ctx::kOctets>(context, position, count, sums);
-  } else {
-    constexpr int kWidest = How == Scaling::kShortGroups ? kMaxShortGroupTokens : Ctx::kTokens;
-    return multiply_narrowest<How, ScaleType, kWidest>(context, position, steps, count, sums);
-  }
-}
-
-template <class Ctx>
-__device__ __forceinline__ typename Ctx::Units multiply_tile(const Ctx& context,
-                                                             RingPosition& position, int steps,
-                                                             int count, typename Ctx::Sums& sums) {
-  using enum Scaling;
-  if constexpr (Ctx::kFp8Cores) {
-    return multiply_tile<kLongGroups>(context, position, steps, count, sums);
-  } else if constexpr (!Ctx::kScalesSums) {
-    return multiply_tile<kInWeights>(context, position, steps, count, sums);
-  } else if constexpr (Ctx::Codec::kScales == Scales::kE8M0) {
-    return multiply_tile<kShortGroups>(context, position, steps, count, sums);
-  } else {
-    constexpr bool kTuned = kOftenShortGroups<typename Ctx::Codec> && !Ctx::kScatters;
-    if constexpr (!Ctx::kWide) {
-      if (context.matrix().short_groups()) {
-        if constexpr (Ctx::kNarrow || kTuned) {
-          const Dtype dtype = context.matrix().scales.dtype;
-          if (dtype == Dtype::kBfloat16)
-            return multiply_tile<kShortGroups, Bfloat16>(context, position, steps, count, sums);
-          if (dtype == Dtype::kFloat16)
-            return multiply_tile<kShortGroups, Float16>(context, position, steps, count, sums);
-        }
-        return multiply_tile<kShortGroups>(context, position, steps, count, sums);
-      }
-    } else if constexpr (kTuned) {
-      if (context.matrix().short_groups())
-        return multiply_tile<kShortRescaling>(context, position, steps, count, sums);
-    }
-    if constexpr (Ctx::kNarrow) {
-      if (!context.arguments.batch_invariant)
-        return multiply_tile<kLongGroups>(context, position, steps, count, sums);
-    }
-    return multiply_tile<kRescaling>(context, position, steps, count, sums);
-  }
-}
 
 // A warp past the end of the matrix multiplies the last panel again, since wgmma needs all four.
 template <class Ctx>
@@ -107,12 +57,13 @@ __device__ __forceinline__ void consume(Ctx context) {
 template <class Ctx, class Produce, class Consume>
 __device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, Consume consume) {
   const bool clustered = Ctx::kNarrow && gridDim.y > 1;
-  if (clustered && threadIdx.x == kLanes) ptx::initialize(context.sent(), Ctx::kWarps * kLanes);
-  if (context.warp == 0 && context.lane < context.layout().stages) {
+  // The full and the empty barriers have a warp each, since lanes take turns at this.
+  if (context.warp < 2 && context.lane < context.layout().stages) {
     // Every copying thread arrives for its inputs, and every copying warp for its weights.
-    ptx::initialize(context.full(context.lane), Ctx::kLoaderWarps * (kLanes + 1));
-    ptx::initialize(context.empty(context.lane), Ctx::kWarps * kLanes);
+    ptx::initialize(context.warp ? context.empty(context.lane) : context.full(context.lane),
+                    context.warp ? Ctx::kWarps * kLanes : Ctx::kLoaderWarps * (kLanes + 1));
   }
+  if (clustered && threadIdx.x == 2 * kLanes) ptx::initialize(context.sent(), Ctx::kWarps * kLanes);
   __syncthreads();
   if (clustered) ptx::meet_cluster();
 

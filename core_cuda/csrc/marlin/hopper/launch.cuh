@@ -63,11 +63,11 @@ SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int bud
                             int most_stages) {
   const Projection& projection = arguments.projection;
   SharedLayout layout{};
-  layout.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
   layout.panels =
       projection.blocks.shape.capacity / kOctet * Ctx::kOctetBytes + Ctx::kTokenScaleBytes;
   if (projection.gathers) layout.panels = Ctx::kDepth * kSquare * sizeof(int);
-  layout.stage_bytes = round_up(layout.panels + Ctx::kPanels * layout.panel_bytes, Ctx::kAlignment);
+  layout.stage_bytes =
+      round_up(layout.panels + Ctx::kPanels * int(arguments.panel_bytes), Ctx::kAlignment);
   layout.note_bytes = Ctx::kNoteBytes;
   layout.team_bytes = budget;
   // The first team has no part of its own, but takes those of the cluster's other thread blocks.
@@ -84,8 +84,6 @@ SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int bud
   }
   throw std::logic_error("no stage fits shared memory");
 }
-
-constexpr int kMinTeamSteps = 16;  // of a tile that is worth splitting
 
 // Shallow tiles go in runs that share their inputs, as long as many rounds remain to even out.
 template <class Ctx>
@@ -106,10 +104,12 @@ void plan_runs(Arguments& arguments, int row_tiles, int64_t tiles, int workers) 
 // All but the schedule and the layout.
 template <class Ctx>
 Arguments describe_gemm(const LayerProblem& problem, const Projection& projection) {
+  if (!has_main_loop<Ctx>(projection)) throw std::logic_error("chose blocks that no loop takes");
   Arguments arguments{};
   arguments.projection = projection;
   arguments.batch_invariant = problem.batch_invariant;
   describe_steps<Ctx>(arguments);
+  arguments.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
   const int one_block_each = problem.routing.experts * projection.blocks.shape.capacity;
   arguments.band = std::clamp(problem.likely_slots() / one_block_each, 1, 8);
   // Weights that are read once should not push the inputs out of L2.
@@ -133,17 +133,9 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   arguments.may_be_idle = problem.batches.bounded() && gemm.overlap.early();
 
   const int row_tiles = ceil_div(gemm.projection.matrix.rows, Ctx::kRows);
-  const int64_t most_tiles = int64_t{gemm.workspace.max_blocks} * row_tiles;
-  const bool deep = arguments.steps >= kMinTeamSteps;
-  const NarrowGemm narrow{
-      .tiles = most_tiles * (choice.gate_beside_up ? gemm.projection.matrix.stack : 1),
-      .may_split = deep && !problem.batch_invariant,
-      .opens_op = gemm.ungrouped.rows && !gemm.overlap.early() && !choice.gate_beside_up,
-      .shallow_down = !deep && gemm.projection.input == gemm.workspace.activated};
-  const Residency residency = Ctx::kNarrow ? place_narrow(device, narrow)
-                                           : Residency{.shared_bytes = device.shared_per_block};
-  const int workers = std::min<int64_t>(device.sms * residency.blocks_per_sm,
-                                        choice.splits ? gemm.workspace.max_workers : most_tiles);
+  const Residency residency =
+      Ctx::kNarrow ? place_narrow(device, gemm, Ctx::kDepth) : place_wide(device, gemm);
+  const int workers = residency.workers;
   arguments.teams = residency.teams, arguments.shares = residency.teams * residency.cluster;
   // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight, unless
   // it competes with a block's routed experts.

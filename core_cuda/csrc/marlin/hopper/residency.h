@@ -1,22 +1,20 @@
-// How a GEMM's thread blocks share an SM.
+// How many thread blocks a GEMM has, and how they share an SM.
 #pragma once
 
-#include "api/launch.cuh"
+#include "marlin/gemm.h"
 
 namespace twinmoe::marlin::hopper {
 
 struct Residency {
-  int blocks_per_sm = 1, teams = 1, shared_bytes;
-  int cluster = 1;  // thread blocks that share a tile
+  int workers;
+  int shared_bytes;  // at most
+  int teams = 1;
+  int cluster = 1;  // thread blocks that make a worker
 };
 
-struct NarrowGemm {
-  int64_t tiles;   // at most
-  bool may_split;  // a tile, between teams
-  bool opens_op;   // its blocks then take the first room that an earlier op leaves, however uneven
-  bool shallow_down;  // a layer's last GEMM, of few steps
-};
+// A step takes `depth` squares.
+Residency place_narrow(const gpu::Device& device, const Gemm& gemm, int depth);
 
-Residency place_narrow(const gpu::Device& device, const NarrowGemm& gemm);
+Residency place_wide(const gpu::Device& device, const Gemm& gemm);
 
 }  // namespace twinmoe::marlin::hopper

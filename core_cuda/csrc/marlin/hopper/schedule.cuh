@@ -1,6 +1,8 @@
 // Deals tiles to the workers, which are the thread blocks of a persistent grid.
 //
 // A table has its largest blocks first, and the deal turns each round, which evens out the work.
+// Narrow tiles cost much the same. Their deal does not turn, so that a last round goes to the first
+// workers, which start soonest.
 // Wide tiles that would fill only part of a last round are cut into equal shares of steps instead.
 #pragma once
 
@@ -32,7 +34,8 @@ class Schedule {
 
   __device__ __forceinline__ Run operator[](unsigned round) const {
     const unsigned steps = arguments_.steps, dealt_before = round * gridDim.x;
-    const unsigned index = dealt_before + (round & 1 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const bool turned = !Ctx::kNarrow && round & 1;
+    const unsigned index = dealt_before + (turned ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index < dealt_) return locate(index, 0, steps, {});
     if (Ctx::kNarrow || share_ == steps) return {};
 
