@@ -36,6 +36,15 @@ COMMANDS = [
     if line.startswith("twinmoe ")
 ]
 
+# A group that is still held keeps gloo's threads, which only now and then abort Python's exit.
+DESTROY = "dist.destroy_process_group()\n"
+DESTROY_AND_CHECK = f"""
+import weakref
+held = weakref.ref(dist.group.WORLD)
+{DESTROY}
+assert held() is None, "the process group outlives destroy_process_group"
+"""
+
 
 def save_tokenizer(folder):
     words = tokenizers.models.WordLevel({f"w{index}": index for index in range(64)}, "w2")
@@ -95,7 +104,8 @@ def test_example_with_the_real_model(workplace, device, capsys, page, code):
     [pytest.param(c, id=p.name) for p, _, c in find_blocks("python") if "init_process_group" in c],
 )
 def test_torchrun_example(workplace, code):
-    (workplace / "example.py").write_text(code)
+    assert code.endswith(DESTROY)
+    (workplace / "example.py").write_text(code.removesuffix(DESTROY) + DESTROY_AND_CHECK)
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
