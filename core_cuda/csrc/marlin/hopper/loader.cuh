@@ -23,6 +23,7 @@ class Loader {
       Run run = schedule_[round];
       if (run.end == 0) return;
       const RowBlock block = grouping_.open(run.block, false);
+      if (Ctx::kNarrow && block.count == 0) continue;
       for (int tiles = arguments_.run; tiles > 0 && started < stages(); --tiles, ++run.row_tile) {
         write_note(context_, grouping_, context_.note(note++), block, run);
         const PanelCopier<Ctx> weights(context_, block.expert, run.row_tile);
@@ -41,9 +42,10 @@ class Loader {
       Run run = schedule_[round];
       if (run.end == 0) break;
       const RowBlock block = grouping_.open(run.block, run.row_tile == 0 && context_.share == 0);
+      if (Ctx::kNarrow && block.count == 0) continue;
       const InputCopier<Ctx> inputs(context_, grouping_, block);
       grouping_.fetch_ahead([&] { return schedule_[round + 1].block; });
-      if (round == 0 && arguments_.overlap.wait == Overlap::kForInputs)
+      if ((Ctx::kNarrow || round == 0) && arguments_.overlap.wait == Overlap::kForInputs)
         ptx::wait_for_previous_kernel();
 
       // A ring that holds whole rows comes round to the same inputs, and finds them in place.
@@ -61,7 +63,7 @@ class Loader {
   }
 
  private:
-  __device__ int stages() const { return arguments_.layout.stages; }
+  __device__ int stages() const { return context_.layout().stages; }
 
   const Ctx& context_;
   const Arguments& arguments_;
@@ -85,10 +87,8 @@ __device__ __forceinline__ void produce(const Ctx& context) {
   };
   if (!Ctx::kNarrow || !arguments.ungrouped.count) {
     copy(TabledGrouping(arguments.projection));
-  } else if (arguments.ungrouped.lone) {
-    copy(LaneGrouping<true>(arguments));
   } else if (arguments.ungrouped.count <= kLanes) {
-    copy(LaneGrouping<false>(arguments));
+    copy(LaneGrouping(arguments));
   } else {
     copy(SmallGrouping(arguments, context.shared + context.layout().tables));
   }
