@@ -119,6 +119,14 @@ def test_requantizes_without_compiling_again(block, x, put, transform):
     assert_same(compiled(module, x), tm.moe_block(x, module.block))
 
 
+def test_unquantized_experts_keep_their_dtype(tmp_path, device):
+    module = MoeBlock(tm.load_block(Checkpoint(dialect="plain").save(tmp_path), 1, device))
+    weights = tuple(weight / 3 for weight in tm.dequantize(module.block.experts))
+    module.requantize(*weights)
+    want = tuple(np.asarray(weight).astype(BF16).astype(np.float32) for weight in weights)
+    assert_same(tm.dequantize(module.block.experts), want)
+
+
 def test_requantizing_and_loading_keep_the_sharding(folder):
     mesh = jax.make_mesh((2,), ("ep",), devices=jax.devices("cpu")[:2])
     block = tm.load_block(folder, 1, "cpu")

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import twinmoe.torch as tm
 from small_checkpoints import PREFIX, Checkpoint
-from small_dialects import DIALECTS
+from small_dialects import DIALECTS, Integers
 from torch_cases import H, assert_same, make_block, make_full_block, make_inputs, make_weights
 from twinmoe._formats import LAYOUT_VERSION, QUANTIZED_FORMATS
 from twinmoe.torch._load import to_numpy
@@ -197,6 +197,45 @@ def test_a_wrong_state_changes_nothing(tmp_path, change, message):
     assert not any(tensor.any() for tensor in module.buffers())
 
 
+def with_orders(folder, shuffled):
+    """A GPTQ module in which those of its first expert's gate, up and down have act-order."""
+    dialect = Integers("gptq", 4, 32, shuffled=shuffled.__contains__)
+    return load_module(folder, dialect)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("theirs", "ours", "message"),
+    [
+        ((0, 1, 2), (), "experts.gate.order gives act-order"),
+        ((), (0, 1, 2), "experts.gate.order is missing"),
+        ((0, 1, 2), (0, 1), "experts.down.order gives act-order"),
+        ((0, 1), (0, 1, 2), "experts.down.order is missing"),
+    ],
+)
+def test_a_state_that_differs_in_act_order_changes_nothing(tmp_path, theirs, ours, message, strict):
+    state, module = with_orders(tmp_path, theirs).state_dict(), blank(with_orders(tmp_path, ours))
+    with pytest.raises(RuntimeError, match=message):
+        module.load_state_dict(state, strict=strict)
+    assert not any(tensor.any() for tensor in module.buffers())
+
+
+def test_orders_may_come_in_another_part(tmp_path):
+    source = with_orders(tmp_path, (0, 1, 2))
+    module = copy.deepcopy(source)
+    module.requantize(*make_weights("cpu"))
+    for name, tensor in source.state_dict().items():
+        module.load_state_dict({name: tensor}, strict=False)
+    assert_same(module.block, source.block)
+
+
+def test_plain_orders_may_be_left_out(tmp_path):
+    source, module = with_orders(tmp_path / "a", (0, 1, 2)), with_orders(tmp_path / "b", ())
+    source.requantize(*make_weights("cpu"))
+    module.load_state_dict(source.state_dict(), strict=False)
+    assert_same(tm.dequantize(module.block.experts), tm.dequantize(source.block.experts))
+
+
 def test_is_copied_but_not_pickled(device, x):
     module = tm.MoeBlock(make_block(device))
     want, twin = module(x), copy.deepcopy(module)
@@ -235,6 +274,13 @@ def test_requantizes_what_a_tool_made(tmp_path, device, x, dialect):
     torch.testing.assert_close(tm.dequantize(experts), tm.dequantize(want), rtol=rtol, atol=0)
     got, want = (tm.moe(x, each, *make_inputs(device, 6)[1:]).float() for each in (experts, want))
     assert torch.dist(got, want) < 0.01 * want.norm()
+
+
+def test_unquantized_experts_keep_their_dtype(tmp_path, device):
+    module, weights = load_module(tmp_path, "plain", device), make_weights(device)
+    module.requantize(*(weight.float() / 3 for weight in weights))
+    want = tuple((weight.float() / 3).bfloat16().float() for weight in weights)
+    assert_same(tm.dequantize(module.block.experts), want)
 
 
 @pytest.mark.parametrize(

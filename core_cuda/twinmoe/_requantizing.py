@@ -10,7 +10,7 @@ from twinmoe._declare import Call
 from twinmoe._host import Host
 from twinmoe._packing import Stored, pack_experts
 from twinmoe._quantizing import Describe, check_weights, quantize
-from twinmoe._specs import check_array
+from twinmoe._specs import FLOAT_DTYPES, check_array
 from twinmoe._weights import Array, Experts, Packed
 
 
@@ -18,6 +18,7 @@ def quantize_like(
     call: Call[Array],
     describe: Describe[Array],
     upload: Callable[[Host], Array],
+    cast: Callable[[Array, str], Array],
     like: Experts[Array],
     weights: tuple[Array | None, Array, Array],
     biases: tuple[Array | None, Array | None, Array | None],
@@ -34,14 +35,13 @@ def quantize_like(
             raise ValueError(f"{name} must be {need}, as the experts have {have}")
     check_weights(describe, like.hidden_act, *weights, *biases)
     specs = describe({"the experts": like._down.codes, "up": up, "down": down})
-    plain = like.format == "unquantized"
     count, sizes = like.num_experts, (like.intermediate_size, like.hidden_size)
     for name, shape in ("up", sizes), ("down", sizes[::-1]):
-        dtype = specs["the experts" if plain else name].dtype
-        check_array(name, specs[name], (count, *shape), (dtype,))
+        check_array(name, specs[name], (count, *shape), FLOAT_DTYPES)
 
     def store(weight: Array, bias: Any, packed: Packed[Any]) -> Stored[Array]:
-        if plain:
+        if like.format == "unquantized":
+            weight = cast(weight, specs["the experts"].dtype)
             return Stored(weight, bias=None if bias is None else bias[..., None])
         stored = quantize(call, weight, bias, like.format, packed.group_size)
         if packed.order is None:

@@ -6,7 +6,7 @@ field that is not an array.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from twinmoe._weights import PYTREES, Experts, Packed, Weight, tree_fields
 VERSION = 1
 DESCRIPTION = "description"
 _INPUT_SCALES = "input_scales"
+_OPTIONAL = "order", "bias", _INPUT_SCALES  # entries that the description does not tell of
 _PACKED = Experts, Weight
 
 # Spelled out, so that a field added to a class does not change what version 1 means.
@@ -126,9 +127,26 @@ def _check_description(label: str, array: Host, tree: Any) -> None:
             )
 
 
+def order_names(names: Collection[str]) -> list[str]:
+    """The entries that would give act-order to the matrices among `names`."""
+    return [name.removesuffix("codes") + "order" for name in names if name.endswith(".codes")]
+
+
+def _check_orders(names: Collection[str], state: Mapping[str, Host], prefix: str) -> None:
+    """Scales apply to the wrong columns without their own order, so no load may skip one."""
+    # A state that comes in parts may have its orders in another.
+    whole = all(name in state or name.endswith(_OPTIONAL) for name in names)
+    for name in order_names(names):
+        if name in names and name not in state and whole:
+            raise ValueError(f"{prefix}{name} is missing, but the weights here have act-order")
+        if name in state and name not in names and (np.diff(state[name]) != 1).any():
+            raise ValueError(f"{prefix}{name} gives act-order, but the weights here have none")
+
+
 def check_state(specs: Any, state: Mapping[str, Host], prefix: str = "") -> None:
     """Checks the entries that are given. `prefix` precedes their names in errors."""
-    for name, spec in describe_state(specs).items():
+    described = describe_state(specs)
+    for name, spec in described.items():
         if name not in state:
             continue
         if name == DESCRIPTION:
@@ -139,6 +157,7 @@ def check_state(specs: Any, state: Mapping[str, Host], prefix: str = "") -> None
             raise ValueError(f"{prefix}{name} must hold each column's index once")
         if name.endswith(_INPUT_SCALES):
             check_input_scales(prefix + name, state[name], spec.shape[0])
+    _check_orders(described, state, prefix)
 
 
 def _pack(like: Experts[Spec] | Weight[Spec], stored: dict[str, Stored[Host]]) -> Any:

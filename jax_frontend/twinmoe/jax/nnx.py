@@ -90,6 +90,7 @@ class MoeBlock(nnx.Module):
             call,
             describe_all,
             jnp.asarray,
+            jnp.astype,
             self.block.experts,
             (gate, up, down),
             (gate_bias, up_bias, down_bias),

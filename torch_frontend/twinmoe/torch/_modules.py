@@ -95,11 +95,12 @@ class _PackedModule(torch.nn.Module):
         names = _state.describe_state(self._specs())
         unexpected_keys += [key for key in others if key.removeprefix(prefix) not in names]
         missing_keys += [prefix + name for name in names if prefix + name not in state_dict]
-        given = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
+        read = *names, *_state.order_names(names)
+        given = {name: state_dict[prefix + name] for name in read if prefix + name in state_dict}
         try:
             if given:
                 assign = local_metadata.get("assign_to_params_buffers", False)
-                self._restore(given, prefix, len(given) == len(names), assign)
+                self._restore(given, prefix, given.keys() >= names.keys(), assign)
         except (TypeError, ValueError) as error:
             error_msgs.append(str(error))
 
@@ -177,6 +178,7 @@ class MoeBlock(_PackedModule):
                 call,
                 describe_all,
                 lambda array: from_numpy(array).to(up.device),
+                lambda tensor, dtype: tensor.to(getattr(torch, dtype)),
                 experts,
                 (gate, up, down),
                 (gate_bias, up_bias, down_bias),
