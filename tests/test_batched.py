@@ -38,7 +38,7 @@ def test_every_format(backend, scheme):
 
 
 @every_kernel
-@pytest.mark.parametrize("expected_count", [None, 0.5, 12, 50, 1000])
+@pytest.mark.parametrize("expected_count", [None, 0, 0.5, 12, 50, 1000])
 def test_any_hint_is_safe(backend, expected_count):
     layer = random_layer(10, 80, 48, INT4_ASYM._replace(group_size=128))
     check(backend, layer, LOADS["wide"], 200, expected_count=expected_count)
@@ -132,7 +132,7 @@ def test_no_rows(backend):
         ({"x": np.ones((3, 2, 80), "f2")}, ValueError, r"^x must have shape \[4, max_tokens, 80\]"),
         ({"counts": np.ones(5, "i4")}, ValueError, "^counts must have shape"),
         ({"weights": np.ones((4, 3), "f4")}, ValueError, "^weights must have shape"),
-        ({"expected_count": 0}, ValueError, "^expected_count must be a positive"),
+        ({"expected_count": -1}, ValueError, "^expected_count must be 0 or more"),
         ({"activations": "int8"}, ValueError, "^activations must be"),
         ({"experts": None}, TypeError, "^experts must be of type Experts"),
     ],

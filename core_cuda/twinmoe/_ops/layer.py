@@ -134,8 +134,8 @@ def moe_batched(
     check_array("counts", counts, (experts,), INDEX_DTYPES)
     if weights is not None:
         check_array("weights", weights, x.shape[:2], FLOAT_DTYPES)
-    if expected_count is not None and not expected_count > 0:
-        raise ValueError(f"expected_count must be a positive number, not {expected_count}")
+    if expected_count is not None and not expected_count >= 0:
+        raise ValueError(f"expected_count must be 0 or more, not {expected_count}")
     return (x,)
 
 
