@@ -108,6 +108,19 @@ def test_gptq_settings_for_some_modules(tmp_path):
     assert_holds(load_block(checkpoint.save(tmp_path), 1).experts, checkpoint.experts)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("version", "label"), [("gptq_v2", "gptq"), ("gptq_v2", None), ("gptq", "gptq_v2")]
+)
+def test_symmetric_gptq_under_the_wrong_version_is_refused(tmp_path, version, label, bits):
+    checkpoint = Checkpoint("mixtral", Integers(version, bits))
+    checkpoint.quantization["sym"] = True
+    assert_holds(load_block(checkpoint.save(tmp_path / "right"), 1).experts, checkpoint.experts)
+    checkpoint.quantization["checkpoint_format"] = label
+    with pytest.raises(ValueError, match=f"checkpoint_format .*qzeros is that of {version}$"):
+        load_block(checkpoint.save(tmp_path / "wrong"), 1)
+
+
 # Matrices 9, 10 and 11 are the last expert's gate, up and down.
 @pytest.mark.parametrize(
     ("tool", "asymmetric", "shuffled", "format", "orders"),

@@ -146,6 +146,29 @@ def test_path_that_is_no_folder(single):
         load_block(single, 1)
 
 
+def name_as_autogptq(folder, stem):
+    settings = {"bits": 4, "group_size": 32, "model_file_base_name": stem}
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(("given", "stem"), [(None, "gptq_model-4bit-32g"), ("Mine", "Mine")])
+def test_autogptq_file_names(checkpoint, single, sharded, given, stem):
+    for path in single, sharded / INDEX:
+        path.rename(path.with_name(path.name.replace("model", stem)))
+        name_as_autogptq(path.parent, given)
+        assert_loads(checkpoint, path.parent)
+
+
+def test_wrong_autogptq_file_name(single, sharded):
+    (sharded / INDEX).unlink()
+    name_as_autogptq(sharded, "absent")
+    with pytest.raises(FileNotFoundError, match=r"absent\.safetensors is missing"):
+        load_block(sharded, 1)
+    name_as_autogptq(sharded, "../single/model")
+    with pytest.raises(ValueError, match=r"model_file_base_name names .* outside the checkpoint"):
+        load_block(sharded, 1)
+
+
 def test_pickled_weights_are_never_read(single):
     single.rename(single.parent / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match=r"pickled weights .* are never read"):

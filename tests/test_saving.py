@@ -135,6 +135,14 @@ def test_tensor_shard(tmp_path, dialect):
     assert_same_weights(tm.load_block(tmp_path / "out", 0).experts, block.experts)
 
 
+def test_a_shard_whose_shared_width_is_no_multiple_is_named(tmp_path):
+    folder = Checkpoint(intermediate=96, shared=2).save(tmp_path / "in")
+    block = tm.load_block(folder, 1, tensor_shard=(0, 2))
+    assert (block.experts.intermediate_size, block.shared.intermediate_size) == (64, 96)
+    with pytest.raises(ValueError, match=r"cannot give its block\.shared\.intermediate_size;"):
+        tm.save_block(block, tmp_path / "out")
+
+
 def test_shared_expert_in_another_format(tmp_path):
     shared = tm.quantize_experts(*make_weights("cpu", experts=1), "nvfp4")
     block, x = dataclasses.replace(make_block("cpu"), shared=shared), make_inputs("cpu", 4)[0]

@@ -120,6 +120,8 @@ def describe_layer(
         shared = gather([_find_expert(reader, module, (width, hidden), gated)], [module], [0])
         if family.shared_gate:
             shared_gate = tensors.claim(f"{prefix}.{family.shared_gate}", (1, hidden), FLOAT_DTYPES)
+    else:  # transformers saves a shared expert of no width
+        tensors.claimed.update(n for n in tensors.under(module) if 0 in tensors.find(n).spec.shape)
 
     unseen = {
         name for e in set(range(count)).difference(seen) for name in tensors.under(modules[e])

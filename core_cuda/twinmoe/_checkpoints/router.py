@@ -23,6 +23,8 @@ def find_router(
         return tensors.claim(f"{prefix}.{name}", shape, FLOAT_DTYPES)
 
     methods, renormalize = family.topk_methods, family.renormalize
+    if isinstance(renormalize, str):  # transformers may save a null, and takes it as false
+        renormalize = config.flag(renormalize, False if renormalize in config.values else None)
     group_scoring = methods[config.choice("topk_method", methods, next(iter(methods)))]
     groups, top_groups = _find_groups(config, count) if group_scoring else (1, 1)
     candidates = min(count // groups * top_groups, MAX_TOP_K)
@@ -36,6 +38,6 @@ def find_router(
         num_groups=groups,
         top_groups=top_groups,
         group_scoring=group_scoring or Router.group_scoring,
-        renormalize=config.flag(renormalize) if isinstance(renormalize, str) else renormalize,
+        renormalize=renormalize,
         scaling_factor=config.number(family.scaling_key) if family.scaling_key else 1.0,
     )

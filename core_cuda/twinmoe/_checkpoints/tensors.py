@@ -1,17 +1,28 @@
 """A checkpoint's tensors by name, whether in one file or spread over shards."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from twinmoe._checkpoints.config import find_config
 from twinmoe._checkpoints.files import Files, parse_object, read_json_text, stays_inside
 from twinmoe._checkpoints.safetensors import Tensor, read_header
 from twinmoe._checkpoints.sources import View
 from twinmoe._specs import check_choice
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+
+def _single_files(files: Files) -> Iterator[str]:
+    """The names that unsharded weights may have. Lazy, as each file tried may be a download."""
+    yield "model.safetensors"
+    # AutoGPTQ takes a name of the user's, or makes one from its settings.
+    if not (settings := find_config(files, "quantize_config.json")):
+        return
+    values, key = settings.values, "model_file_base_name"
+    stem = values.get(key) or f"gptq_model-{values.get('bits')}bit-{values.get('group_size')}g"
+    if not stays_inside(file := f"{stem}.safetensors"):
+        raise ValueError(f"{settings.label(key)} names {file!r}, which is outside the checkpoint")
+    yield file
 
 
 @lru_cache(maxsize=1)  # as for headers
@@ -42,16 +53,19 @@ class Tensors:
         self._shard_of = self._find_shards()
 
     def _find_shards(self) -> Mapping[str, str]:
-        try:
-            return dict.fromkeys(self._header(_SINGLE), _SINGLE)
-        except FileNotFoundError as no_single:
+        missing = []
+        for file in _single_files(self._files):
             try:
-                path = self._files.fetch(_INDEX)
+                return dict.fromkeys(self._header(file), file)
+            except FileNotFoundError as error:
+                missing.append(str(error))
+            try:
+                path = self._files.fetch(f"{file}.index.json")
                 return _parse_index(path, read_json_text(path))
-            except FileNotFoundError as no_index:
-                raise FileNotFoundError(
-                    f"{no_single}, and {no_index}; pickled weights (.bin, .pt) are never read"
-                ) from None
+            except FileNotFoundError as error:
+                missing.append(str(error))
+        causes = ", and ".join(dict.fromkeys(missing))
+        raise FileNotFoundError(f"{causes}; pickled weights (.bin, .pt) are never read")
 
     def _header(self, file: str) -> Mapping[str, Tensor]:
         if file not in self._headers:

@@ -29,7 +29,8 @@ def _find_misfits(block: Block[Any], family: Family) -> list[str]:
     if shared:
         multiple = shared.intermediate_size % experts.intermediate_size == 0
         fits |= {
-            "shared": family.shared_width_key or (family.shared_count_key and multiple),
+            "shared": family.shared_width_key or family.shared_count_key,
+            "shared.intermediate_size": multiple or not family.shared_count_key,
             "shared_gate": (block.shared_gate is None) == (family.shared_gate is None),
             "shared.hidden_act": shared.hidden_act == experts.hidden_act,
             "shared.clamp": shared.clamp == experts.clamp,

@@ -26,7 +26,7 @@ _VERSIONS = "gptq", "gptq_v2"
 
 
 def complete(settings: Config, files: Files) -> Config:
-    """The version may be in quantize_config.json alone, and no tensor tells the two apart."""
+    """The version may be in quantize_config.json alone, and asymmetric tensors do not tell."""
     if any(key in settings for key in _VERSION_KEYS):
         return settings
     side = find_config(files, "quantize_config.json")
@@ -72,6 +72,12 @@ def find_matrix(settings: Config, tensors: Tensors, module: str, shape: Shape | 
     # of 0 borrows from its neighbour.
     ones = 0xFFFFFFFF // (2**bits - 1)
     taken = ones if version == "gptq" else 0
-    centred = bool((read(words).view(np.uint32) == (ones << (bits - 1)) - taken).all())
+    zeros, middle = read(words).view(np.uint32), ones << (bits - 1)
+    centred = bool((zeros == middle - taken).all())
+    if settings.values.get("sym") is True and (zeros == middle - (ones - taken)).all():
+        raise ValueError(
+            f"{settings.label('checkpoint_format')} is taken as {version}, but sym is true and "
+            f"{module}.qzeros is that of {_VERSIONS[version == 'gptq']}"
+        )
     stored = Stored(codes, scales.transpose(), unpack_zeros(words.transpose(), bits, add=taken))
     return Matrix(f"int{bits}_asym", group_size, shape, stored, "gptq", order, centred)
