@@ -1,5 +1,6 @@
 """Expert parallelism between real processes: over gloo, and over NCCL on one GPU."""
 
+import contextlib
 import datetime
 import os
 from dataclasses import replace
@@ -195,6 +196,28 @@ def _over_capacity(rank, world, mode):
 @each_mode
 def test_over_capacity(ranks, mode):
     ranks.run(_over_capacity, mode)
+
+
+def _over_capacity_in_a_step(rank, world, mode):
+    def layer(counts, index):
+        arguments, whole = prepare(rank, counts)
+        own, whole = (replace(each, clamp=1.0 + index) for each in (arguments[1], whole))
+        arguments = arguments[0], own, *arguments[2:]
+        y = tm.expert_parallel_moe(*arguments, None, mode, batch_invariant=True, max_tokens=6)
+        assert_same(y, as_one_device(arguments, whole))
+
+    layer((6, 6), 0)
+    told = pytest.raises(ValueError, match="make the step's later expert-parallel calls")
+    with told if rank else contextlib.nullcontext():
+        layer((6, 7), 0)
+    layer((6, 0), 1)
+    layer((6, 6), 0)
+
+
+@two_ranks
+@each_mode
+def test_a_rank_over_capacity_finishes_its_step_without_tokens(ranks, mode):
+    ranks.run(_over_capacity_in_a_step, mode)
 
 
 def _disagreeing(rank, world):

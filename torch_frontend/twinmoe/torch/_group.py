@@ -17,7 +17,10 @@ GroupName = Any  # a ProcessGroup, which a torch without `distributed` lacks, or
 # Raising while tracing would leave the other ranks waiting for this one's collectives.
 @torch.library.custom_op("twinmoe::_refuse_after", mutates_args=())
 def _refuse_after(answers: Tensor, tokens: int, message: str) -> Tensor:
-    raise ValueError(message)
+    raise ValueError(
+        f"{message}. The other ranks have gone on, so make the step's later expert-parallel calls "
+        "or stop them all: a rank that skips any gives wrong results on every rank"
+    )
 
 
 @_refuse_after.register_fake
