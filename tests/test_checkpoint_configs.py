@@ -112,12 +112,15 @@ def test_relu2_has_no_gate(tmp_path):
     assert_runs(checkpoint, checkpoint.save(tmp_path))
 
 
-def test_deepseek_with_a_null_flag_and_an_empty_shared_expert(tmp_path):
-    checkpoint = Checkpoint(shared=0)
+@pytest.mark.parametrize(
+    ("model_type", "module"), [("deepseek_v3", "shared_experts"), ("qwen2_moe", "shared_expert")]
+)
+def test_a_null_flag_and_an_empty_shared_expert(tmp_path, model_type, module):
+    checkpoint = Checkpoint(model_type, shared=0)
     checkpoint.config |= {"n_shared_experts": 0, "norm_topk_prob": None}
     checkpoint.router["renormalize"] = False
     for name, shape in ("gate", (0, 128)), ("up", (0, 128)), ("down", (128, 0)):
-        checkpoint.tensors[f"{PREFIX}.shared_experts.{name}_proj.weight"] = np.zeros(shape, "f4")
+        checkpoint.tensors[f"{PREFIX}.{module}.{name}_proj.weight"] = np.zeros(shape, "f4")
     assert_runs(checkpoint, checkpoint.save(tmp_path))
 
 

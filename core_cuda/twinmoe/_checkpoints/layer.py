@@ -116,12 +116,14 @@ def describe_layer(
     experts = gather(found, modules, seen).take([seen.index(expert) for expert in mine])
 
     shared, shared_gate, module = None, None, f"{prefix}.{family.shared}"
-    if width := _shared_width(config, family, intermediate, bool(tensors.under(module))):
+    # transformers saves a shared expert of no width, and its gate.
+    empty = [name for name in tensors.under(module) if 0 in tensors.find(name).spec.shape]
+    if width := _shared_width(config, family, intermediate, empty != tensors.under(module)):
         shared = gather([_find_expert(reader, module, (width, hidden), gated)], [module], [0])
         if family.shared_gate:
             shared_gate = tensors.claim(f"{prefix}.{family.shared_gate}", (1, hidden), FLOAT_DTYPES)
-    else:  # transformers saves a shared expert of no width
-        tensors.claimed.update(n for n in tensors.under(module) if 0 in tensors.find(n).spec.shape)
+    elif empty:
+        tensors.claimed.update(empty, [f"{prefix}.{family.shared_gate}"])
 
     unseen = {
         name for e in set(range(count)).difference(seen) for name in tensors.under(modules[e])
