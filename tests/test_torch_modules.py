@@ -73,6 +73,15 @@ def test_moves_but_is_never_cast(tmp_path, device, x, cast):
     assert_same(module(x), tm.moe_block(x, want))
 
 
+def test_follows_autocast_for_float32_alone(device, x):
+    module = tm.MoeBlock(make_block(device))
+    want = module(x.half()), module(x.bfloat16())
+    with torch.autocast(device, torch.float16):
+        assert_same((module(x.float()), module(x.bfloat16())), want)
+    with pytest.raises(TypeError, match=r"^x must have dtype"):
+        module(x.float())
+
+
 def test_follows_swapped_buffers(device, x):
     first, second = (tm.MoeBlock(make_block(device, seed)) for seed in (0, 1))
     want = first(x)
@@ -214,10 +223,23 @@ def with_orders(folder, shuffled):
     ],
 )
 def test_a_state_that_differs_in_act_order_changes_nothing(tmp_path, theirs, ours, message, strict):
-    state, module = with_orders(tmp_path, theirs).state_dict(), blank(with_orders(tmp_path, ours))
+    source, module = (with_orders(tmp_path, shuffled) for shuffled in (theirs, ours))
+    torch.save(torch.nn.Sequential(source).state_dict(), tmp_path / "state.pt")
+    state, before = torch.load(tmp_path / "state.pt"), copy.deepcopy(module)
     with pytest.raises(RuntimeError, match=message):
-        module.load_state_dict(state, strict=strict)
-    assert not any(tensor.any() for tensor in module.buffers())
+        torch.nn.Sequential(module).load_state_dict(state, strict=strict)
+    assert_same(module.block, before.block)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_state_whose_order_was_left_out_warns(tmp_path, copied):
+    module = with_orders(tmp_path, (0, 1, 2))
+    state, want = module.state_dict(), 2 * tm.dequantize(module.block.experts)[2]
+    state["experts.down.scales"] *= 2
+    del state["experts.down.order"]
+    with pytest.warns(UserWarning, match=r"experts\.down\.order is missing"):
+        module.load_state_dict(dict(state) if copied else state, strict=False)
+    assert_same(tm.dequantize(module.block.experts)[2], want)
 
 
 def test_orders_may_come_in_another_part(tmp_path):
@@ -229,9 +251,11 @@ def test_orders_may_come_in_another_part(tmp_path):
     assert_same(module.block, source.block)
 
 
-def test_plain_orders_may_be_left_out(tmp_path):
-    source, module = with_orders(tmp_path / "a", (0, 1, 2)), with_orders(tmp_path / "b", ())
-    source.requantize(*make_weights("cpu"))
+@pytest.mark.parametrize("into_orders", [False, True])
+def test_plain_orders_may_be_left_out(tmp_path, into_orders):
+    ordered, plain = with_orders(tmp_path, (0, 1, 2)), with_orders(tmp_path, ())
+    ordered.requantize(*make_weights("cpu"))
+    source, module = (plain, ordered) if into_orders else (ordered, plain)
     module.load_state_dict(source.state_dict(), strict=False)
     assert_same(tm.dequantize(module.block.experts), tm.dequantize(source.block.experts))
 

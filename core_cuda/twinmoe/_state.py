@@ -6,6 +6,7 @@ field that is not an array.
 """
 
 import json
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -23,7 +24,6 @@ from twinmoe._weights import PYTREES, Experts, Packed, Weight, tree_fields
 VERSION = 1
 DESCRIPTION = "description"
 _INPUT_SCALES = "input_scales"
-_OPTIONAL = "order", "bias", _INPUT_SCALES  # entries that the description does not tell of
 _PACKED = Experts, Weight
 
 # Spelled out, so that a field added to a class does not change what version 1 means.
@@ -127,26 +127,9 @@ def _check_description(label: str, array: Host, tree: Any) -> None:
             )
 
 
-def order_names(names: Collection[str]) -> list[str]:
-    """The entries that would give act-order to the matrices among `names`."""
-    return [name.removesuffix("codes") + "order" for name in names if name.endswith(".codes")]
-
-
-def _check_orders(names: Collection[str], state: Mapping[str, Host], prefix: str) -> None:
-    """Scales apply to the wrong columns without their own order, so no load may skip one."""
-    # A state that comes in parts may have its orders in another.
-    whole = all(name in state or name.endswith(_OPTIONAL) for name in names)
-    for name in order_names(names):
-        if name in names and name not in state and whole:
-            raise ValueError(f"{prefix}{name} is missing, but the weights here have act-order")
-        if name in state and name not in names and (np.diff(state[name]) != 1).any():
-            raise ValueError(f"{prefix}{name} gives act-order, but the weights here have none")
-
-
 def check_state(specs: Any, state: Mapping[str, Host], prefix: str = "") -> None:
     """Checks the entries that are given. `prefix` precedes their names in errors."""
-    described = describe_state(specs)
-    for name, spec in described.items():
+    for name, spec in describe_state(specs).items():
         if name not in state:
             continue
         if name == DESCRIPTION:
@@ -157,7 +140,38 @@ def check_state(specs: Any, state: Mapping[str, Host], prefix: str = "") -> None
             raise ValueError(f"{prefix}{name} must hold each column's index once")
         if name.endswith(_INPUT_SCALES):
             check_input_scales(prefix + name, state[name], spec.shape[0])
-    _check_orders(described, state, prefix)
+
+
+def order_names(names: Collection[str]) -> list[str]:
+    """The entries that would give act-order to the matrices among `names`."""
+    return [name.removesuffix("codes") + "order" for name in names if name.endswith(".codes")]
+
+
+def _shuffles(order: Host) -> bool:
+    return bool((np.diff(order.reshape(-1, *order.shape[-1:])) != 1).any())
+
+
+def check_orders(
+    names: Collection[str],
+    state: Mapping[str, Host],
+    present: Mapping[str, Host],
+    unordered: Collection[str],
+    prefix: str,
+) -> None:
+    """For a `state` that lacks some of `names` or has more. Scales suit only their own order.
+
+    `present` holds what it lacks, and `unordered` the orders that its source is known to lack.
+    """
+    for name in order_names(names):
+        scales = name.removesuffix("order") + "scales"
+        if name in state and name not in names and _shuffles(state[name]):
+            raise ValueError(f"{prefix}{name} gives act-order, but the weights here have none")
+        if name in names and name not in state and scales in state and _shuffles(present[name]):
+            message = f"{prefix}{name} is missing, but the weights here have act-order"
+            if name in unordered:
+                raise ValueError(message)
+            # It may have been left out because it is unchanged.
+            warnings.warn(f"{message}: {prefix}{scales} must be for that order", stacklevel=2)
 
 
 def _pack(like: Experts[Spec] | Weight[Spec], stored: dict[str, Stored[Host]]) -> Any:

@@ -1,7 +1,7 @@
 """torch.nn.Modules that hold packed weights."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import is_
 from typing import Any, NoReturn, Self
 
@@ -20,6 +20,9 @@ from twinmoe.torch._load import from_numpy, to_numpy
 
 def _rows(x: Tensor) -> Tensor:
     check_tensor("x", x)
+    # As for torch's own layers. Under autocast a residual of two 16-bit types becomes float32.
+    if x.dtype == torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
     return x.flatten(end_dim=-2) if x.ndim > 1 else x[None]
 
 
@@ -71,8 +74,12 @@ class _PackedModule(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        described = _state.describe_state(self._specs())
+        # An entry that is missing does not say whether it ever existed.
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        metadata["unordered"] = [n for n in _state.order_names(described) if n not in described]
         if self._is_meta():
-            for name, (shape, dtype) in _state.describe_state(self._specs()).items():
+            for name, (shape, dtype) in described.items():
                 like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
                 destination[prefix + name] = like
         else:
@@ -99,19 +106,27 @@ class _PackedModule(torch.nn.Module):
         given = {name: state_dict[prefix + name] for name in read if prefix + name in state_dict}
         try:
             if given:
-                assign = local_metadata.get("assign_to_params_buffers", False)
-                self._restore(given, prefix, given.keys() >= names.keys(), assign)
+                self._restore(given, prefix, names, local_metadata)
         except (TypeError, ValueError) as error:
             error_msgs.append(str(error))
 
-    def _restore(self, given: dict[str, Tensor], prefix: str, whole: bool, assign: bool) -> None:
+    def _restore(
+        self,
+        given: dict[str, Tensor],
+        prefix: str,
+        names: Collection[str],
+        metadata: dict[str, Any],
+    ) -> None:
+        whole, assign = given.keys() >= set(names), metadata.get("assign_to_params_buffers", False)
         for name, tensor in given.items():
             check_tensor(prefix + name, tensor)
         if self._is_meta() and not (whole and assign):
             raise ValueError("a module on the meta device needs a whole state, and assign=True")
         specs, state = self._specs(), {name: to_numpy(tensor) for name, tensor in given.items()}
         _state.check_state(specs, state, prefix)
-        packed = _state.from_state(specs, state if whole else self._unpack() | state)
+        present = {} if whole else self._unpack()
+        _state.check_orders(names, state, present, metadata.get("unordered", ()), prefix)
+        packed = _state.from_state(specs, present | state)
         tree = map_arrays(from_numpy, packed)
         if not assign:
             _overwrite(self._tree(), tree)
