@@ -10,7 +10,6 @@ import pytest
 import test_batched
 import test_expert_parallel
 import test_fp8_cores
-import test_halves
 import test_masked
 import test_nvfp4
 import test_overlap
@@ -139,17 +138,6 @@ def test_decoding_batches(backend):
 @pytest.mark.parametrize("act_order", [None, "apart"])
 def test_clusters(backend, act_order):
     test_overlap.check_cluster(backend, act_order)
-
-
-@each_dtype
-@pytest.mark.parametrize("scheme", test_halves.INTEGERS, ids=str)
-def test_act_order_in_narrow_tiles(backend, scheme, dtype):
-    test_halves.test_every_grouping(backend, scheme, dtype)
-
-
-def test_teams_of_halves(backend):
-    for intermediate in 64, 2304:
-        test_halves.check_teams(backend, intermediate)
 
 
 def test_passes_over_rows(backend):

@@ -25,12 +25,6 @@ struct PackedMatrix {
   TWINMOE_SHARED int panels() const { return ceil_div(unsigned(rows), kSquare); }
   TWINMOE_SHARED int squares() const { return ceil_div(unsigned(columns), kSquare); }
   TWINMOE_SHARED bool short_groups() const { return kLongGroup >> group_shift > 1; }
-  bool integer() const {
-    bool found = false;
-    with_codec(format, codes.dtype, [&]<class Codec>(Codec) { found = kIsInteger<Codec>; });
-    return found;
-  }
-
   TWINMOE_SHARED int64_t matrix(int expert) const { return expert * stack + part; }
 
   template <int Bits>

@@ -189,7 +189,7 @@ template <class Ctx>
 __device__ __forceinline__ void finish_tile(const Ctx& context, RowBlock block, int row_tile,
                                             Factors factors, const typename Ctx::Sums& sums,
                                             typename Ctx::Units units) {
-  const int first = context.first_row(row_tile);
+  const int first = context.panel(row_tile) * kSquare + context.row_in_panel();
   if (first < context.matrix().rows)
     Epilogue<Ctx>(context, block, first, factors, sums, units).run();
 }

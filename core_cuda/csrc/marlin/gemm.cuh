@@ -15,10 +15,6 @@ void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
   }
   hopper::with_tile<T, Codec>(gemm.workspace.choice.tile, [&]<Tile Shape>() {
     using enum hopper::Groups;
-    if constexpr (Shape.narrow() && kIsInteger<Codec>) {
-      if (gemm.projection.gathers || gemm.projection.halves)
-        return hopper::launch<hopper::Context<T, Codec, Shape, kAny, true>>(launcher, gemm);
-    }
     if constexpr (!kOftenShortGroups<Codec> || Shape.narrow()) {
       hopper::launch<hopper::Context<T, Codec, Shape>>(launcher, gemm);
     } else if (gemm.projection.matrix.short_groups()) {

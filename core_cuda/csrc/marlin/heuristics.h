@@ -15,8 +15,8 @@ constexpr int kMaxUngroupedSlots = 256;  // see `UngroupedSlots`
 
 struct TileChoice {
   bool hopper = true;
-  bool halves = false;  // whether a gate and an up in different orders share a GEMM
-  int index = 0;        // of a portable tile
+  bool gate_beside_up = false;  // where each has a GEMM, and a reordered copy of the inputs
+  int index = 0;                // of a portable tile
   Tile tile;
   BlockShape blocks;
   bool splits = false;  // whether workers may share a tile
@@ -168,15 +168,6 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   return best;
 }
 
-// See `Projection::halves`. The gate is then not narrowed, which gives other bits. The second copy
-// of the inputs takes the scratch of shared tiles, from which wider tiles gain more.
-inline bool may_take_halves(const LayerProblem& problem) {
-  const PackedMatrix& up = problem.up;
-  return up.stack == 2 && up.integer() && up.rows % kSquare == 0 && !up.biased &&
-         !problem.dense() && !problem.batched() && !problem.batch_invariant &&
-         int64_t{problem.slots()} * problem.hidden() * 2 <= kMaxPartialBytes;
-}
-
 inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
   // wgmma takes one type for both operands, and unquantized weights keep theirs.
   const bool mixed =
@@ -187,7 +178,10 @@ inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
     choice.splits = false;  // its workers take tiles as they come free
     return choice;
   }
-  choice.halves = choice.tile.narrow() && may_take_halves(problem);
+  // The second copy takes the scratch of shared tiles, from which wider tiles gain more.
+  choice.gate_beside_up = choice.tile.narrow() && problem.up.stack == 2 && !problem.dense() &&
+                          !problem.batched() &&
+                          int64_t{problem.slots()} * problem.hidden() * 2 <= kMaxPartialBytes;
   // A narrow tile has too few outputs for a group of FP8.
   choice.requantizes = problem.quantizing != Quantizing::kNone && problem.up.paired &&
                        !(choice.tile.narrow() && problem.quantizing == Quantizing::kFp8);

@@ -64,24 +64,30 @@ class Stages {
 
   // The copy has a row for each slot, and `prepare` has made `input_rows` name those.
   void reorder(marlin::Projection& projection) {
-    const PackedMatrix& matrix = projection.halves ? problem_.up : projection.matrix;
+    const PackedMatrix& matrix = projection.matrix;
     if ((projection.gathers = gemm_gathers(matrix))) return;
+    const int parts = workspace_.choice.gate_beside_up ? 2 : 1, part = matrix.part % parts;
+    const void* const input = projection.input;
+    projection.input = workspace_.wide + int64_t{part} * problem_.slots() * matrix.columns;
+    if (part > 0) return;  // the gate's launch has made both
     launch_reorder(launcher_, {.matrix = matrix,
                                .code_bits = code_bits(matrix.format, matrix.codes.dtype),
                                .routing = problem_.routing,
-                               .input = std::exchange(projection.input, workspace_.wide),
+                               .input = input,
                                .output = workspace_.wide,
                                .slots = problem_.slots(),
-                               .parts = projection.halves ? 2 : 1,
+                               .parts = parts,
                                .beside_previous = just_grouped_});
     // Beside the grouping it waits only at its end, and so vouches for nothing.
     wait_ = just_grouped_ ? Overlap::kForAll : Overlap::kForInputs;
   }
 
   void project(const marlin::Projection& projection) {
+    const bool leads = workspace_.choice.gate_beside_up && gemms_ == 0;
     int* const arrivals = workspace_.arrivals + gemms_ * workspace_.arrivals_per_gemm();
-    const marlin::Gemm gemm{
-        problem_, workspace_, projection, ungrouped(projection), arrivals, overlap_of(projection)};
+    const marlin::Gemm gemm{problem_,   workspace_,
+                            projection, ungrouped(projection),
+                            arrivals,   overlap_of(projection, leads)};
     with_half_type(problem_.dtype, [&]<class T>(T) {
       if (workspace_.choice.folds) return marlin::launch_gemm<T, FoldedInt4>(launcher_, gemm);
       with_codec(projection.matrix.format, projection.matrix.codes.dtype, [&]<class Codec>(Codec) {
@@ -93,7 +99,7 @@ class Stages {
       });
     });
     ++gemms_;
-    wait_ = Overlap::kForInputs, just_grouped_ = false;
+    wait_ = leads ? Overlap::kForOutputs : Overlap::kForInputs, just_grouped_ = false;
   }
 
   // These write the next GEMM's global scales.
@@ -112,14 +118,16 @@ class Stages {
   void combine(const TokenSum& sum) const { launch_combine(launcher_, sum); }
 
  private:
-  Overlap overlap_of(const marlin::Projection& projection) const {
+  // With `leads`, the next GEMM runs beside this one, and reads the same launch's inputs.
+  Overlap overlap_of(const marlin::Projection& projection, bool leads) const {
     using enum Overlap::Signal;
     const bool beside = Overlap{wait_}.beside();
     // The routed layer learns of its routing by itself, so the sooner it starts the better.
     if (problem_.in_block && !problem_.routed)
       return {wait_, beside || projection.output == problem_.y ? kAtOnce : kAfterWait};
     const bool may_hold_up_a_pass = problem_.batches.bounded() && wait_ == Overlap::kForAll;
-    return {wait_, may_hold_up_a_pass ? kAfterWait : kWhenBusy};
+    const bool hurries = leads ? !beside : may_hold_up_a_pass;
+    return {wait_, hurries ? kAfterWait : kWhenBusy};
   }
 
   void list_batches() const {
@@ -141,7 +149,10 @@ class Stages {
   }
 
   bool gemm_gathers(const PackedMatrix& matrix) const {
-    return matrix.integer() && problem_.tokens == 1 && workspace_.choice.narrow_hopper() &&
+    bool compiled = false;
+    with_codec(matrix.format, matrix.codes.dtype,
+               [&]<class Codec>(Codec) { compiled = kIsInteger<Codec>; });
+    return compiled && problem_.tokens == 1 && workspace_.choice.narrow_hopper() &&
            matrix.columns <= kMaxGatheredColumns;
   }
 
@@ -156,7 +167,8 @@ class Stages {
             .input_step =
                 projection.input == workspace_.activated ? 0 : ceil_div(1 << 16, slots_per_row),
             .rows = gemms_ == 0 ? workspace_.grouping.slot_rows : nullptr,
-            .sparse = problem_.tokens == 1 && problem_.slots() <= workspace_.max_blocks};
+            .lone = problem_.tokens == 1 &&
+                    problem_.slots() <= std::min(workspace_.max_blocks, kLanes)};
   }
 
   const LayerProblem& problem_;

@@ -9,7 +9,7 @@ namespace twinmoe::marlin {
 
 struct Overlap {
   // The first thing that has to wait for the previous kernel.
-  enum Wait : char { kForAll, kForInputs, kAtEnd };
+  enum Wait : char { kForAll, kForInputs, kForOutputs, kAtEnd };
 
   // When the next kernel may start.
   enum Signal : char {
@@ -21,8 +21,8 @@ struct Overlap {
   Wait wait = kForAll;
   Signal signal = kWhenBusy;
 
-  constexpr bool early() const { return wait != kForAll; }  // with the routing and the weights
-  constexpr bool beside() const { return wait == kAtEnd; }  // with the inputs too
+  constexpr bool early() const { return wait != kForAll; }       // with the routing and the weights
+  constexpr bool beside() const { return wait >= kForOutputs; }  // with the inputs too
 };
 
 }  // namespace twinmoe::marlin

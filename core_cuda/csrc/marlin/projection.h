@@ -18,8 +18,6 @@ struct Projection {
   Quantizing quantizing = Quantizing::kNone;  // of the output, where `TileChoice` requantizes
   GlobalScale output_scale = {};
   bool gathers = false;  // the input is one token, which the GEMM reorders for itself
-  // The matrix counts as paired, but is the gate's rows and then up's, each with its own order.
-  bool halves = false;
 
   // A gate that cannot share up's GEMM runs first, and up's finds its values in `output`.
   TWINMOE_SHARED bool finds_gate() const { return activation.gated() && !matrix.paired; }
@@ -33,7 +31,7 @@ struct UngroupedSlots {
   int count;       // 0 where the grouping has a launch of its own
   int input_step;  // a slot reads input row slot * input_step >> 16; 0 where it reads its own row
   int* rows;       // where to record each slot's row; may be null
-  bool sparse;     // see `LaneGrouping`
+  bool lone;       // they are one token's, and each may have a block to itself
 };
 
 }  // namespace twinmoe::marlin

@@ -139,10 +139,7 @@ class StageOrder {
   void activate(Projection up) {
     const int width = problem_.intermediate();
     const HalfRows activated = rows(workspace_.activated, width);
-    if (workspace_.choice.halves) {
-      up.halves = up.matrix.paired = true;
-      up.matrix.rows *= 2, up.matrix.stack = 1;
-    } else if (up.matrix.stack == 2) {
+    if (up.matrix.stack == 2) {
       project_x(up);
       up.matrix.part = 1;
     }

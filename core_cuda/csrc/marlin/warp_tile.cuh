@@ -55,10 +55,6 @@ struct WarpTile {
            unsigned(lane) / 4 % 2 * 8 + rows_before % 8;
   }
 
-  __device__ int first_row(int row_tile) const {
-    return panel(row_tile) * kSquare + row_in_panel();
-  }
-
   // Where in `Codes` the lane's first piece lies. Its others are `kLanes` apart, strip by strip.
   __device__ int first_chunk() const {
     const unsigned row = row_in_panel();

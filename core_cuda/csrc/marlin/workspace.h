@@ -66,7 +66,7 @@ struct Workspace : Scratch {
     take(arrivals, kMaxGemms * arrivals_per_gemm());
     take(partials, max_workers * worker_floats);
     take(activated, rows * problem.intermediate());
-    const int copies = choice.halves ? 2 : problem.routed || problem.up.reordered;
+    const int copies = choice.gate_beside_up ? 2 : problem.routed || problem.up.reordered;
     take(wide, copies * rows * problem.hidden());
   }
 

@@ -22,7 +22,7 @@ struct Phase {
 
 struct Arguments {
   hopper::Arguments gemms[2];
-  hopper::SharedLayout layout;  // both run through one ring
+  hopper::SharedLayout layout;  // in place of theirs: both run through one ring
   Phase phases[2];
   Stage stages[2];
   FusedProblem problem;
@@ -61,6 +61,7 @@ struct Context : hopper::Context<T, Codec, Shape> {
 
   static constexpr int share = 0;
   __device__ int shares() const { return 1; }
+  __device__ bool gathers() const { return false; }
   __device__ const FusedProblem& problem() const { return fused.problem; }
   __device__ Note& task(int index) const { return reinterpret_cast<Note&>(this->note(index)); }
 

@@ -153,9 +153,9 @@ class SmallGrouping {
   int before_, count_;
 };
 
-// Likewise with a slot for each lane, which needs no tables. Rows are sorted by expert, and blocks
-// come in the order of their first slots. Where every tile has a worker, the list may be `sparse`:
-// each slot then has a block, which is empty if the slot lies in an earlier one.
+// Likewise with a slot for each lane, which needs no tables. Blocks come in the order of their
+// first slots. With `Lone` each slot is a block, which saves one token a microsecond.
+template <bool Lone>
 class LaneGrouping {
  public:
   __device__ explicit LaneGrouping(const Arguments& arguments)
@@ -165,30 +165,26 @@ class LaneGrouping {
     slots_.routing.read_experts(expert_, lane(), kLanes, slots_.count);
     if (arguments_.projection.row_weights)
       slots_.routing.read_weights(weight_, lane(), kLanes, slots_.count);
-    bool leads = expert_[0] >= 0;
-    if (!leads && lane() < slots_.count && slots_.rows && blockIdx.x == 0) slots_.rows[lane()] = -1;
-    if (!slots_.sparse)
-      leads &= count_below(__match_any_sync(kWholeWarp, expert_[0]), lane()) % kOctet == 0;
-    const unsigned leaders = __ballot_sync(kWholeWarp, leads);
+    const bool present = expert_[0] >= 0;
+    const int leader = Lone ? lane() : find_leader();
+    const unsigned leaders = __ballot_sync(kWholeWarp, present && lane() == leader);
     count_ = __popc(leaders);
-    block_ = leads ? count_below(leaders, lane()) : -1;
+    block_ = present ? count_below(leaders, leader) : kLanes;
+    if ((Lone || !present) && lane() < slots_.count && slots_.rows && blockIdx.x == 0)
+      slots_.rows[lane()] = present ? block_ : -1;
   }
 
   __device__ int count() const { return count_; }
 
   __device__ __forceinline__ RowBlock open(int index, bool record) {
-    const int leader = __ffs(__ballot_sync(kWholeWarp, block_ == index)) - 1;
-    const int expert = __shfl_sync(kWholeWarp, expert_[0], leader);
-    const unsigned mates = __ballot_sync(kWholeWarp, expert_[0] == expert);
-    const int lower = __popc(__ballot_sync(kWholeWarp, unsigned(expert_[0]) < unsigned(expert)));
-    const unsigned skipped = count_below(mates, leader);
-    open_ = mates >> leader << leader;
-    const RowBlock block{expert, int(lower + skipped),
-                         skipped % kOctet ? 0 : min(__popc(open_), kOctet)};
+    open_ = __ballot_sync(kWholeWarp, block_ == index);
+    const RowBlock block{__shfl_sync(kWholeWarp, expert_[0], slot_of(0)),
+                         Lone ? index : __popc(__ballot_sync(kWholeWarp, block_ < index)),
+                         Lone ? 1 : __popc(open_)};
     if (arguments_.projection.row_weights)
       open_weight_ = __shfl_sync(kWholeWarp, weight_[0], slot_of(min(lane(), block.count - 1)));
-    if (record && slots_.rows && expert_[0] == expert)
-      slots_.rows[lane()] = lower + count_below(mates, lane());
+    if (!Lone && record && slots_.rows && block_ == index)
+      slots_.rows[lane()] = block.first + count_below(open_, lane());
     return block;
   }
 
@@ -205,10 +201,18 @@ class LaneGrouping {
  private:
   static __device__ int lane() { return threadIdx.x % kLanes; }
 
+  // The first slot of this lane's block.
+  __device__ int find_leader() const {
+    unsigned mates = __match_any_sync(kWholeWarp, expert_[0]);
+    const int overflows = expert_[0] >= 0 ? count_below(mates, lane()) / kOctet : 0;
+    if (__ballot_sync(kWholeWarp, overflows)) mates &= __match_any_sync(kWholeWarp, overflows);
+    return __ffs(mates) - 1;
+  }
+
   __device__ int slot_of(int token) const {
     unsigned slots = open_;
 #pragma unroll 1
-    for (; token > 0; --token) slots &= slots - 1;
+    for (; !Lone && token > 0; --token) slots &= slots - 1;
     return __ffs(slots) - 1;
   }
 
@@ -216,7 +220,7 @@ class LaneGrouping {
   const UngroupedSlots& slots_;
   int expert_[1], block_, count_;
   float weight_[1] = {}, open_weight_ = 0;
-  unsigned open_;  // the open block's slots, and its expert's later ones
+  unsigned open_;  // the slots of the open block
 };
 
 }  // namespace twinmoe::marlin::hopper

@@ -60,6 +60,7 @@ struct Arguments {
   UngroupedSlots ungrouped;
   const unsigned* routed_tokens;  // see LayerProblem; null where the router is not waited for
   unsigned tokens;
+  SharedLayout layout;
   Partials partials;
 
   // A tile's steps
@@ -97,8 +98,7 @@ struct RingPosition {
 // costs a layer about 7 us, so those that are not needed must not come before it.
 enum class Groups { kAny, kLong, kShort };
 
-// `ActOrder` is for a projection that `gathers` or has `halves`.
-template <class T, class Codec, Tile Shape, Groups Takes = Groups::kAny, bool ActOrder = false>
+template <class T, class Codec, Tile Shape, Groups Takes = Groups::kAny>
 struct Context : WarpTile<T, Codec, Shape> {
   using Base = WarpTile<T, Codec, Shape>;
 
@@ -118,20 +118,20 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr int kAlignment = kNarrow ? 128 : kAtomBytes;  // of a stage
   static constexpr int kNoteBytes = sizeof(Note) + Base::kTokens * sizeof(float);
   static constexpr int kPartBytes = Base::kWarps * kLanes * sizeof(typename Base::Sums);
-  static constexpr bool kActOrder = ActOrder;
+  static constexpr bool kMayGather = kNarrow && kIsInteger<Codec>;
 
   const Arguments& arguments;
   const SharedLayout& shared_layout;
   // A narrow tile's steps may be dealt to several teams, each with its own warps and shared memory.
-  const int team, share;  // its number in the thread block, and among a cluster's for its half
+  const int team, share;  // its number in the thread block, and in the cluster
 
-  __device__ Context(const Arguments& given, const SharedLayout& layout)
-      : Context(given, layout, uniform(threadIdx.x / kLanes),
+  __device__ explicit Context(const Arguments& given)
+      : Context(given, uniform(threadIdx.x / kLanes),
                 kNarrow ? uniform(threadIdx.x / kThreads) : 0) {}
 
-  __device__ Context(const Arguments& given, const SharedLayout& layout, int warp_in_block,
-                     int own_team)
-      : Context(given, layout, ptx::pinned_shared_memory() + own_team * layout.team_bytes,
+  __device__ Context(const Arguments& given, int warp_in_block, int own_team)
+      : Context(given, given.layout,
+                ptx::pinned_shared_memory() + own_team * given.layout.team_bytes,
                 warp_in_block - own_team * (kThreads / kLanes), own_team) {}
 
   __device__ Context(const Arguments& given, const SharedLayout& layout, char* own_shared,
@@ -140,21 +140,14 @@ struct Context : WarpTile<T, Codec, Shape> {
         arguments(given),
         shared_layout(layout),
         team(own_team),
-        share(kNarrow ? (blockIdx.y * given.teams + own_team) >> halves() : 0) {}
+        share(kNarrow ? blockIdx.y * given.teams + own_team : 0) {}
 
-  __device__ bool gathers() const { return kActOrder && this->projection.gathers; }
-  __device__ bool halves() const { return kActOrder && this->projection.halves; }
-  __device__ int half() const { return halves() ? team % 2 : 0; }  // 1 for up's teams
+  __device__ bool gathers() const { return kMayGather && arguments.projection.gathers; }
   __device__ const SharedLayout& layout() const { return shared_layout; }
 
   __device__ int teams() const { return kNarrow ? arguments.teams : 1; }
   __device__ int shares() const { return kNarrow ? arguments.shares : 1; }
   static __device__ unsigned loader_thread() { return threadIdx.x % kLoaderThreads; }
-
-  // Of halves a lane ends with one row of each; see `TeamSums`.
-  __device__ int first_row(int row_tile) const {
-    return (Base::first_row(row_tile) + half()) << halves();
-  }
 
   // A stage's operands have landed, and all warps are done with them.
   __device__ ptx::Barrier& full(int stage) const {

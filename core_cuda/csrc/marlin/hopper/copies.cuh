@@ -16,8 +16,7 @@ class PanelCopier {
   __device__ PanelCopier(const Ctx& context, int expert, int row_tile) : context_(context) {
     const PackedMatrix& matrix = context.matrix();
     // Past the matrix's end it takes the last panel again, which is simpler than taking none.
-    const int panel = min(row_tile * Ctx::kPanels + panel_in_tile(), matrix.panels() - 1) +
-                      context.half() * matrix.panels() / 2;
+    const int panel = min(row_tile * Ctx::kPanels + panel_in_tile(), matrix.panels() - 1);
     const unsigned before = matrix.matrix(expert) * matrix.panels() + panel;
     codes_ = matrix.codes.template as<char>() +
              uint64_t{before} * (matrix.squares() * sizeof(typename Ctx::Codes));
@@ -91,11 +90,10 @@ class InputCopier {
   template <class Grouping>
   __device__ __forceinline__ InputCopier(const Ctx& context, const Grouping& grouping,
                                          RowBlock block)
-      : context_(context), matrix_((block.expert << context.halves()) + context.half()) {
-    const int copy = context.half() * context.projection.blocks.rows;  // of the reordered inputs
+      : context_(context), expert_(block.expert) {
 #pragma unroll
     for (int i = 0; i < kMaxPasses; ++i) {
-      rows_[i] = token(i) < unsigned(block.count) ? copy + grouping.input_row(block, token(i)) : -1;
+      rows_[i] = token(i) < unsigned(block.count) ? grouping.input_row(block, token(i)) : -1;
     }
     const int own = Ctx::loader_thread();
     if (Ctx::kFp8Cores) scale_row_ = own < block.count ? grouping.input_row(block, own) : -1;
@@ -104,7 +102,7 @@ class InputCopier {
   // Later rows keep stale values, which reach only sums that are never stored.
   template <int Passes>
   __device__ __forceinline__ void copy(unsigned step, int stage) const {
-    if (context_.gathers()) return copy_order(context_, matrix_, step, stage);
+    if (context_.gathers()) return copy_order(context_, expert_, step, stage);
     const unsigned chunk = threadIdx.x % 8, columns = context_.matrix().columns;
     const unsigned first = step * Ctx::kDepth * kSquare;
     const unsigned column = first + chunk * (Ctx::kFp8Cores ? 16 : 8);
@@ -143,7 +141,7 @@ class InputCopier {
   }
 
   const Ctx& context_;
-  int matrix_;  // whose order a lone token takes
+  int expert_;
   int rows_[kMaxPasses];
   int scale_row_;  // of the token whose FP8 scales this thread copies
 };

@@ -32,6 +32,7 @@ __device__ __forceinline__ void consume(Ctx context) {
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
     auto units = multiply_tile(context, position, uniform(context.note(index).steps), count, sums);
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
+    if (overlap.wait == Overlap::kForOutputs) ptx::wait_for_previous_kernel();
     Note& note = context.note(index);
     // With a `continue` in its place, ptxas no longer knows that a warp stays together.
     bool complete;
@@ -62,8 +63,7 @@ __device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, 
     ptx::initialize(context.warp ? context.empty(context.lane) : context.full(context.lane),
                     context.warp ? Ctx::kWarps * kLanes : Ctx::kLoaderWarps * (kLanes + 1));
   }
-  if (clustered && context.warp == 2 && context.lane == 0)
-    ptx::initialize(context.sent(), Ctx::kWarps * kLanes);
+  if (clustered && threadIdx.x == 2 * kLanes) ptx::initialize(context.sent(), Ctx::kWarps * kLanes);
   __syncthreads();
   if (clustered) ptx::meet_cluster();
 
@@ -81,8 +81,7 @@ __device__ __forceinline__ void take_roles(const Ctx& context, Produce produce, 
 
 template <class Ctx>
 __global__ void __launch_bounds__(Ctx::kThreads* Ctx::kBlocksPerSm, 1)
-    gemm_kernel(const __grid_constant__ Arguments arguments,
-                const __grid_constant__ SharedLayout layout) {
+    gemm_kernel(const __grid_constant__ Arguments arguments) {
   if constexpr (ptx::kHasWgmma) {
     if (arguments.overlap.signal == Overlap::kAtOnce) ptx::let_next_kernel_start();
     if (arguments.may_be_idle && arguments.projection.blocks.count() == 0) {
@@ -90,7 +89,7 @@ __global__ void __launch_bounds__(Ctx::kThreads* Ctx::kBlocksPerSm, 1)
       if (blockIdx.x == 0) ptx::wait_for_previous_kernel();  // the next waits for this one alone
       return;
     }
-    const Ctx context(arguments, layout);
+    const Ctx context(arguments);
     take_roles(
         context, [&]() TWINMOE_INLINED { produce(context); },
         [&]() TWINMOE_INLINED { consume(context); });

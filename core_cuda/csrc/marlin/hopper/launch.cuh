@@ -60,7 +60,7 @@ void describe_steps(Arguments& arguments) {
 // As many stages as fit in `budget` bytes.
 template <class Ctx>
 SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int budget,
-                            int most_stages, int cluster = 1) {
+                            int most_stages) {
   const Projection& projection = arguments.projection;
   SharedLayout layout{};
   layout.panels =
@@ -70,9 +70,8 @@ SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int bud
       round_up(layout.panels + Ctx::kPanels * int(arguments.panel_bytes), Ctx::kAlignment);
   layout.note_bytes = Ctx::kNoteBytes;
   layout.team_bytes = budget;
-  // See `TeamSums`.
-  const int others = cluster - 1;
-  const int parts = projection.halves ? others + 1 : arguments.teams > 1 ? std::max(others, 1) : 0;
+  // The first team has no part of its own, but takes those of the cluster's other thread blocks.
+  const int parts = arguments.shares > 1 ? std::max(arguments.shares / arguments.teams - 1, 1) : 0;
   for (layout.stages = most_stages; layout.stages > 0; --layout.stages) {
     layout.sent = SharedLayout::kNotes + (layout.stages + 1) * layout.note_bytes;
     layout.part = layout.sent + (parts ? 16 : 0);
@@ -88,7 +87,7 @@ SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int bud
 
 // Shallow tiles go in runs that share their inputs, as long as many rounds remain to even out.
 template <class Ctx>
-void plan_runs(Arguments& arguments, int& stages, int row_tiles, int64_t tiles, int workers) {
+void plan_runs(Arguments& arguments, int row_tiles, int64_t tiles, int workers) {
   const int longest = ceil_div(16, arguments.projection.matrix.squares());
   // A tile of one step costs less than finding its block.
   const int shortest = Ctx::kNarrow && arguments.steps == 1 && tiles > workers ? 2 : 1;
@@ -97,6 +96,7 @@ void plan_runs(Arguments& arguments, int& stages, int row_tiles, int64_t tiles, 
   while (row_tiles % run) --run;
   arguments.runs = row_tiles / run;
 
+  int& stages = arguments.layout.stages;
   arguments.resident = run > 1 && run * arguments.steps > stages && 2 * arguments.steps <= stages;
   if (arguments.resident) stages -= stages % arguments.steps;
 }
@@ -132,30 +132,26 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
   arguments.overlap = gemm.overlap;
   arguments.may_be_idle = problem.batches.bounded() && gemm.overlap.early();
 
-  const int row_tiles = ceil_div(gemm.projection.matrix.rows, Ctx::kRows) >> gemm.projection.halves;
+  const int row_tiles = ceil_div(gemm.projection.matrix.rows, Ctx::kRows);
   const Residency residency =
       Ctx::kNarrow ? place_narrow(device, gemm, Ctx::kDepth) : place_wide(device, gemm);
   const int workers = residency.workers;
-  arguments.teams = residency.teams;
-  arguments.shares = residency.teams * residency.cluster >> gemm.projection.halves;
+  arguments.teams = residency.teams, arguments.shares = residency.teams * residency.cluster;
   // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight, unless
   // it competes with a block's routed experts.
   const int most_stages = problem.grouped() || problem.in_block ? kMaxStages : Ctx::kNarrow ? 3 : 4;
   const int team_bytes = residency.shared_bytes / residency.teams / 128 * 128;
   const int table_bytes =
       gemm.ungrouped.count > kLanes ? SmallGrouping::table_bytes(problem.routing.experts) : 0;
-  SharedLayout layout =
-      lay_out_shared<Ctx>(arguments, table_bytes, team_bytes, most_stages, residency.cluster);
-  plan_runs<Ctx>(arguments, layout.stages, row_tiles,
-                 int64_t{gemm.workspace.likely_blocks} * row_tiles, workers);
+  arguments.layout = lay_out_shared<Ctx>(arguments, table_bytes, team_bytes, most_stages);
+  plan_runs<Ctx>(arguments, row_tiles, int64_t{gemm.workspace.likely_blocks} * row_tiles, workers);
   // The warps of a shared tile finish it in different workers, and could not quantize it together.
   arguments.splits =
       choice.splits && arguments.run == 1 && gemm.projection.quantizing == Quantizing::kNone;
 
-  const int shared_bytes = Ctx::kNarrow ? residency.shared_bytes : layout.bytes();
+  const int shared_bytes = Ctx::kNarrow ? residency.shared_bytes : arguments.layout.bytes();
   launcher.launch<gemm_kernel<Ctx>>(gpu::Grid::of_clusters(workers, residency.cluster),
-                                    arguments.teams * Ctx::kThreads, shared_bytes, arguments,
-                                    layout);
+                                    arguments.teams * Ctx::kThreads, shared_bytes, arguments);
 }
 
 }  // namespace twinmoe::marlin::hopper

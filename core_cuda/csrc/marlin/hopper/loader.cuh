@@ -23,7 +23,6 @@ class Loader {
       Run run = schedule_[round];
       if (run.end == 0) return;
       const RowBlock block = grouping_.open(run.block, false);
-      if (Ctx::kNarrow && block.count == 0) continue;
       for (int tiles = arguments_.run; tiles > 0 && started < stages(); --tiles, ++run.row_tile) {
         write_note(context_, grouping_, context_.note(note++), block, run);
         const PanelCopier<Ctx> weights(context_, block.expert, run.row_tile);
@@ -42,10 +41,9 @@ class Loader {
       Run run = schedule_[round];
       if (run.end == 0) break;
       const RowBlock block = grouping_.open(run.block, run.row_tile == 0 && context_.share == 0);
-      if (Ctx::kNarrow && block.count == 0) continue;
       const InputCopier<Ctx> inputs(context_, grouping_, block);
       grouping_.fetch_ahead([&] { return schedule_[round + 1].block; });
-      if ((Ctx::kNarrow || round == 0) && arguments_.overlap.wait == Overlap::kForInputs)
+      if (round == 0 && arguments_.overlap.wait == Overlap::kForInputs)
         ptx::wait_for_previous_kernel();
 
       // A ring that holds whole rows comes round to the same inputs, and finds them in place.
@@ -63,7 +61,7 @@ class Loader {
   }
 
  private:
-  __device__ int stages() const { return context_.layout().stages; }
+  __device__ int stages() const { return arguments_.layout.stages; }
 
   const Ctx& context_;
   const Arguments& arguments_;
@@ -87,8 +85,10 @@ __device__ __forceinline__ void produce(const Ctx& context) {
   };
   if (!Ctx::kNarrow || !arguments.ungrouped.count) {
     copy(TabledGrouping(arguments.projection));
+  } else if (arguments.ungrouped.lone) {
+    copy(LaneGrouping<true>(arguments));
   } else if (arguments.ungrouped.count <= kLanes) {
-    copy(LaneGrouping(arguments));
+    copy(LaneGrouping<false>(arguments));
   } else {
     copy(SmallGrouping(arguments, context.shared + context.layout().tables));
   }

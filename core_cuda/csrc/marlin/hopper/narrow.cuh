@@ -30,7 +30,7 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrow(const Ctx& contex
     ptx::wait(context.full(position.stage), position.lap);
     Weights weights(context, position.stage);
     const char* row = context.inputs(position.stage) + token * 2 * kSquare;
-    if constexpr (Ctx::kActOrder) {
+    if constexpr (Ctx::kMayGather) {
       if (gathers) {
         gather_token(context, step, position.stage);
         row = context.shared + context.layout().gathered + token * 2 * kSquare;

@@ -16,8 +16,7 @@ class NarrowPlacement {
   NarrowPlacement(const gpu::Device& device, const Gemm& gemm, int depth)
       : device_(device),
         gemm_(gemm),
-        halves_(gemm.projection.halves),
-        matrix_(halves_ ? gemm.problem.up : gemm.projection.matrix),
+        matrix_(gemm.projection.matrix),
         depth_(depth),
         tiles_(most_tiles(gemm.workspace, matrix_)) {}
 
@@ -29,7 +28,6 @@ class NarrowPlacement {
       // Over several rounds, too, fewer and faster workers leave less of the last one idle.
       if (each == 2 || each > kMost) return {workers(2), device_.slot(2), kMost / 2};
     }
-    if (halves_) return {workers(2), device_.slot(2), kMost / 2};
     const int blocks = takes_three_blocks() ? 3 : kMost;
     // Two even rounds end sooner than a full one and a short one, and leave room for down to start.
     const bool evens = !deep(matrix_) && !is_down() && !gemm_.problem.dense() &&
@@ -39,25 +37,31 @@ class NarrowPlacement {
 
  private:
   bool deep(const PackedMatrix& matrix) const {
-    return ceil_div(matrix.squares(), depth_) << halves_ >= kMinTeamSteps;
+    return ceil_div(matrix.squares(), depth_) >= kMinTeamSteps;
   }
 
   bool is_down() const { return gemm_.projection.input == gemm_.workspace.activated; }
   int workers(int blocks) const { return std::min<int64_t>(device_.sms * blocks, tiles_); }
 
+  int64_t tiles_at_once(const PackedMatrix& matrix) const {
+    const Workspace& workspace = gemm_.workspace;
+    return most_tiles(workspace, matrix) * (workspace.choice.gate_beside_up ? matrix.stack : 1);
+  }
+
   // For each SM.
   int64_t tiles_each(const PackedMatrix& matrix) const {
-    return ceil_div(most_tiles(gemm_.workspace, matrix), device_.sms);
+    return ceil_div(tiles_at_once(matrix), device_.sms);
   }
 
   Residency of_few_tiles() const {
     // An op's first blocks take the first room that an earlier op leaves, however uneven.
     const bool opens_op = gemm_.ungrouped.rows && !gemm_.overlap.early();
     const int alone = device_.shared_per_sm / 2;  // no SM takes two, but the next kernel finds room
+    const int64_t tiles = tiles_at_once(matrix_);
     // The fewest are shared by a cluster. Measured: four gain with 8 tiles, and lose with 64.
-    if (2 * tiles_ <= device_.sms) {
+    if (2 * tiles <= device_.sms) {
       return {workers(1), opens_op ? alone : device_.slot(2), kMost / 2,
-              8 * tiles_ <= device_.sms ? 4 : 2};
+              8 * tiles <= device_.sms ? 4 : 2};
     }
     return opens_op ? Residency{workers(1), alone, kMost / 2}
                     : Residency{workers(1), device_.slot(1), kMost};
@@ -69,7 +73,6 @@ class NarrowPlacement {
     const LayerProblem& layer = gemm_.problem;
     const int64_t each = tiles_each(matrix_);
     if (layer.dense()) return each == 3;
-    if (gemm_.workspace.choice.halves) return false;
     const int64_t up = tiles_each(layer.up);
     if (!deep(layer.up) && !deep(layer.down) && up >= 3 && up <= 6)
       return layer.up.stack == 1 && tiles_each(layer.down) != kMost;
@@ -78,7 +81,6 @@ class NarrowPlacement {
 
   const gpu::Device& device_;
   const Gemm& gemm_;
-  bool halves_;  // a tile is then a panel of each, for a team of each
   const PackedMatrix& matrix_;
   int depth_;
   int64_t tiles_;  // at most

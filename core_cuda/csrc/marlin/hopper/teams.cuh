@@ -11,51 +11,27 @@ class TeamSums {
   __device__ TeamSums(const Ctx& context, typename Ctx::Sums& sums)
       : context_(context), sums_(sums) {}
 
-  // Returns whether this team now holds complete sums: the first, or the first of each half.
+  // Returns whether this team, the first, now holds the tile's complete sums.
   __device__ __forceinline__ bool merge(typename Ctx::Units& units) {
-    if (context_.teams() == 1) return true;
+    if (context_.shares() == 1) return true;
 #pragma unroll
     for (auto& octet : sums_) scale(octet[0], units);
     units = Ctx::ones();
 
-    // A team's own part follows those that it receives. The first needs one only with halves.
-    char* const received = context_.shared + context_.layout().part;
-    char* const part = received + context_.halves() * (gridDim.y - 1) * Ctx::kPartBytes;
     const int team_bytes = context_.layout().team_bytes, threads = context_.teams() * kThreads;
-    const bool collects = context_.team == context_.half();
-    if (context_.team > 0 || context_.halves()) store(part);
+    char* const part = context_.shared + context_.layout().part;
+    if (context_.team > 0) store(part);
     ptx::meet<1>(threads);
-    if (collects && context_.halves()) {
-      pair_halves(part - context_.team * team_bytes);
-    } else if (collects) {
-      for (int team = 1; team < context_.teams(); ++team) add(part + team * team_bytes);
-    }
+    for (int team = 1; context_.team == 0 && team < context_.teams(); ++team)
+      add(part + team * team_bytes);
     ptx::meet<1>(threads);
-    if (collects && gridDim.y > 1) merge_cluster(received);
+    if (context_.team == 0 && gridDim.y > 1) merge_cluster(part);
     return context_.share == 0;
   }
 
  private:
   using Fragment = Vector<float, 4>;
   static constexpr int kThreads = Ctx::kWarps * kLanes;
-
-  // Of a lane's two rows, each half takes one, with the gate's sums and up's as a paired matrix
-  // would have left them.
-  __device__ __forceinline__ void pair_halves(char* parts) {
-    using Row = Vector<float, 2>;
-#pragma unroll
-    for (auto& octet : sums_) octet[0] = {};
-#pragma unroll 1
-    for (int team = 0; team < context_.teams(); team += 2) {
-#pragma unroll
-      for (int i = 0; i < 2 * Ctx::kOctets; ++i) {
-        const Fragment& both = own(parts + (team + i % 2) * context_.layout().team_bytes, i / 2);
-        const Row row = reinterpret_cast<const Row*>(&both)[context_.half()];
-        float* const sums = sums_[i / 2][0].values + i % 2 * 2;
-        sums[0] += row[0], sums[1] += row[1];
-      }
-    }
-  }
 
   // A cluster has only one tile, so the parts and their barrier serve once.
   __device__ __forceinline__ void merge_cluster(char* parts) {

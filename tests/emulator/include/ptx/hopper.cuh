@@ -2,8 +2,6 @@
 // here it finishes at once, so a missing wgmma wait or fence does not show.
 #pragma once
 
-#include <map>
-
 #include "formats/minifloats.h"
 #include "ptx/mma.cuh"
 
@@ -31,23 +29,19 @@ void meet(int threads) {
 // Blocks run one after the other, a cluster's first one last.
 inline void meet_cluster() {}
 
-inline std::map<ptrdiff_t, int64_t> sent_bytes;  // by the place of a barrier
+inline int64_t sent_bytes = 0;
 
-inline int64_t& sent_to(Barrier& barrier) {
-  return sent_bytes[reinterpret_cast<char*>(&barrier) - shared_memory()];
-}
-
-inline void send_to_first_block(void* shared, const float (&values)[4], Barrier& barrier) {
+inline void send_to_first_block(void* shared, const float (&values)[4], Barrier&) {
   const auto offset = static_cast<char*>(shared) - shared_memory();
   memcpy(emulator::first_shared_memory() + offset, values, sizeof values);
-  sent_to(barrier) += sizeof values;
+  sent_bytes += sizeof values;
 }
 
 inline void receive(Barrier& barrier, unsigned bytes) {
-  sent_to(barrier) -= bytes;
+  sent_bytes -= bytes;
   barrier.arrive();
   if (barrier.generation == 0) emulator::wait_for_next_generation(barrier);
-  emulator::require(sent_to(barrier) == 0, "a barrier expects other bytes than were sent");
+  emulator::require(sent_bytes == 0, "a barrier expects other bytes than were sent");
 }
 
 constexpr uint64_t kEvictNormally = 0, kEvictFirst = 1;
