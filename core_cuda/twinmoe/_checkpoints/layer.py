@@ -117,13 +117,16 @@ def describe_layer(
 
     shared, shared_gate, module = None, None, f"{prefix}.{family.shared}"
     # transformers saves a shared expert of no width, and its gate.
-    empty = [name for name in tensors.under(module) if 0 in tensors.find(name).spec.shape]
-    if width := _shared_width(config, family, intermediate, empty != tensors.under(module)):
+    names = tensors.under(module)
+    empty = [name for name in names if 0 in tensors.find(name).spec.shape]
+    if width := _shared_width(config, family, intermediate, len(empty) < len(names)):
         shared = gather([_find_expert(reader, module, (width, hidden), gated)], [module], [0])
         if family.shared_gate:
             shared_gate = tensors.claim(f"{prefix}.{family.shared_gate}", (1, hidden), FLOAT_DTYPES)
     elif empty:
-        tensors.claimed.update(empty, [f"{prefix}.{family.shared_gate}"])
+        tensors.claimed.update(empty)
+        if family.shared_gate:
+            tensors.claimed.add(f"{prefix}.{family.shared_gate}")
 
     unseen = {
         name for e in set(range(count)).difference(seen) for name in tensors.under(modules[e])

@@ -74,7 +74,11 @@ def find_matrix(settings: Config, tensors: Tensors, module: str, shape: Shape | 
     taken = ones if version == "gptq" else 0
     zeros, middle = read(words).view(np.uint32), ones << (bits - 1)
     centred = bool((zeros == middle - taken).all())
-    if settings.values.get("sym") is True and (zeros == middle - (ones - taken)).all():
+    if (
+        not centred
+        and settings.values.get("sym") is True
+        and (zeros == middle - (ones - taken)).all()
+    ):
         raise ValueError(
             f"{settings.label('checkpoint_format')} is taken as {version}, but sym is true and "
             f"{module}.qzeros is that of {_VERSIONS[version == 'gptq']}"
