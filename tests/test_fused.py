@@ -180,7 +180,7 @@ def test_a_whole_block(kind):
     assert_same_bits(np.concatenate(ranks.each(body)), want)
 
 
-SMALL = random_layer(4, 32, 32)
+SMALL, SECOND = random_layer(4, 32, 32), random_layer(4, 32, 32, seed=1)
 
 
 def outcome(ranks, rank, *inputs, **options):
@@ -240,21 +240,47 @@ def test_ranks_that_disagree_fail_alike(kind, theirs):
     assert all("and another rank disagree on" in error for error in errors)
 
 
+def overflow(ranks, rank):
+    message = r"^x has more tokens than buffer's max_tokens, which is 3"
+    with pytest.raises(ValueError, match=message):
+        ranks.moe(rank, *SMALL.inputs(4, 2))
+
+
 @each_kind
-def test_too_many_tokens_are_refused_and_the_others_served(kind):
+@pytest.mark.parametrize("layers", [(SMALL, SMALL), (SMALL, SECOND, SMALL)], ids=["one", "two"])
+def test_too_many_tokens_are_refused_and_the_others_served(kind, layers):
     ranks, inputs = FusedRanks(kind, 2, SMALL.experts, 2, 3), SMALL.inputs(3, 2)
 
     def body(rank):
         if rank == 0:
-            return [ranks.moe(0, *inputs) for _ in range(2)]
-        with pytest.raises(
-            ValueError, match=r"^x has more tokens than buffer's max_tokens, which is 3"
-        ):
-            ranks.moe(1, *SMALL.inputs(4, 2))
-        return [ranks.moe(1, *inputs)]
+            return [ranks.moe(0, *inputs, experts=layer.experts) for layer in layers]
+        overflow(ranks, 1)
+        return [ranks.moe(1, *inputs, experts=layer.experts) for layer in layers[1:]]
 
-    for y in sum(ranks.each(body), []):  # noqa: RUF017
-        assert_close(y, SMALL.expected(*inputs))
+    for results in ranks.each(body):
+        for y, layer in zip(results[::-1], layers[::-1], strict=False):
+            assert_close(y, layer.expected(*inputs))
+
+
+@each_kind
+@pytest.mark.parametrize("starts_again", [{2}, {1, 2}], ids=str)
+def test_a_rank_that_starts_its_next_batch_after_too_many_tokens_is_noticed(kind, starts_again):
+    ranks, inputs = FusedRanks(kind, 4, SMALL.experts, 2, 3), SMALL.inputs(3, 2)
+    ranks.each(lambda rank: overflow(ranks, rank) if rank == 2 else ranks.moe(rank, *inputs))
+    layers = [SMALL if rank in starts_again else SECOND for rank in range(4)]
+    errors = ranks.each(lambda rank: outcome(ranks, rank, *inputs, experts=layers[rank].experts))
+    assert all("are out of step" in error for error in errors)
+
+
+@each_kind
+def test_layers_may_look_alike_on_one_rank(kind):
+    """Rank 1 has the same experts in both."""
+    ranks, (x, ids, weights) = FusedRanks(kind, 2, SMALL.experts, 2, 3), SMALL.inputs(3, 2)
+    ids = ids % (SMALL.experts.num_experts // 2)
+    for layer in SMALL, SECOND:
+        experts = layer.experts, SMALL.experts
+        for y in ranks.each(lambda r, own=experts: ranks.moe(r, x, ids, weights, experts=own[r])):
+            assert_close(y, layer.expected(x, ids, weights))
 
 
 @pytest.mark.parametrize(

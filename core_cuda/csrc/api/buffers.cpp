@@ -102,7 +102,7 @@ std::string describe(unsigned verdict, const Buffer& buffer) {
              "of a call, or on the experts' activation, weight_inputs or calibration";
     case Verdict::kOutOfStep:
       return rank +
-             " and another rank are out of step, as one raised in a call that the other made";
+             " and another rank are out of step, as one raised and left out a call of the other's";
     default:
       return rank + " of the buffer has another number in the call's mesh";
   }

@@ -56,6 +56,7 @@ void fused_moe(const Call& call, Runner& run) {
   layer.scratch_bytes = bytes - problem.scratch.bytes;
   problem.claimed_rank = call.optional_array("traced_rank").as<int>();
   problem.terms = state_terms(layer, shape.max_tokens);
+  problem.overflows = call.number("overflows") != 0;
   // The host cannot read a rank that is traced on a GPU. That GPU holds just one, which checks it.
   const int known = call.number("rank"), device = run.call.device;
   const int* const traced = device == TWINMOE_CPU ? problem.claimed_rank : nullptr;

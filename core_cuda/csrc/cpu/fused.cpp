@@ -73,7 +73,7 @@ void run(const FusedProblem& problem) {
   const Handshake<Host> handshake(problem.buffer);
   if (handshake.begin(problem.claimed_rank)) return;
   problem.own_batches().for_each([&](RowBlock batch) { problem.offer(batch); });
-  if (handshake.meet(problem.terms)) return;
+  if (handshake.meet(problem.statement())) return;
   serve(problem);
   handshake.answer();
   if (!handshake.await_answers()) run(problem.sum);

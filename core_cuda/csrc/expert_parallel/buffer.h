@@ -8,12 +8,20 @@ namespace twinmoe {
 
 constexpr int kMaxRanks = kLanes;  // a warp watches them all
 
+// What a rank knows of its own call.
+struct Statement {
+  unsigned terms;  // 31 bits, which all ranks must share
+  bool overflows;  // it has too many tokens, so it serves the others and then raises
+  uint64_t layer;  // some bits of its weights, whose address may change between calls
+};
+
 // Each word is zero at first. See handshake.h for the last three.
 struct RegionHeader {
   uint64_t signature;         // by which set-up knows that it has reached the right region
   unsigned step;              // calls so far
   unsigned refusals;          // calls that the host refused, and so left out
   unsigned claimed, planned;  // the last step that a thread block began to plan, and finished
+  Statement previous;
   alignas(128) uint64_t fault;
   uint64_t staged[kMaxRanks], answered[kMaxRanks];
 };

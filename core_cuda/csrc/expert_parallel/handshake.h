@@ -51,13 +51,19 @@ class Handshake {
   }
 
   // A rank that alone has left a call out would serve the others' tokens with the wrong layer.
-  TWINMOE_SHARED unsigned meet(unsigned terms) const {
-    const uint64_t ours = step_ | uint64_t{uint8_t(own_.refusals)} << 32 | terms;
+  // So would one that starts its next batch after an overflow. That strikes in a batch's first
+  // layer, so such a rank repeats its layer where the others do not.
+  TWINMOE_SHARED unsigned meet(const Statement& call) const {
+    const uint64_t ours = step_ | uint64_t{uint8_t(own_.refusals)} << 32 | call.terms |
+                          (call.layer == own_.previous.layer ? kRepeats : 0);
+    // Otherwise a rank's layers may well look alike, as experts of zeros do.
+    const uint64_t ignored = own_.previous.overflows ? 0 : kRepeats;
     tell([&](RegionHeader& header) -> uint64_t& { return header.staged[buffer_.rank]; }, ours);
+    own_.previous = call;
     return await(Verdict::kAbsent, [&](int peer) {
-      const uint64_t unlike = Machine::acquire(own_.staged[peer]) ^ ours;
+      const uint64_t unlike = (Machine::acquire(own_.staged[peer]) ^ ours) & ~ignored;
       const Verdict::Kind kind = unlike >> kStepShift ? Verdict::kPending
-                                 : unlike >> 32       ? Verdict::kOutOfStep
+                                 : unlike >= kRepeats ? Verdict::kOutOfStep
                                                       : Verdict::kDisagrees;
       return unlike ? Verdict::of(kind, peer) : 0;
     });
@@ -75,7 +81,9 @@ class Handshake {
   }
 
  private:
-  static constexpr int kStepShift = 40;  // in a flag
+  // In a flag.
+  static constexpr int kStepShift = 40;
+  static constexpr uint64_t kRepeats = 1u << 31;
 
   template <class Word>
   TWINMOE_SHARED void tell(Word word, uint64_t value) const {

@@ -30,10 +30,11 @@ def _launch(
 ) -> Array:
     tokens, experts, terms, addend = started
     # Too many tokens are never staged, but their rank still serves the others.
-    own = tuple(a if a is None or terms.tokens <= room else a[:0] for a in (*tokens, addend))
+    overflows = bool(terms.tokens > room)
+    own = tuple(a if a is None or not overflows else a[:0] for a in (*tokens, addend))
     arrays, options = _layer.expert_arguments(experts, terms.activations, terms.batch_invariant)
     traced, known = split_rank(group)
-    options = *options, buffer._id, known, group.size, max(room, 1)
+    options = *options, buffer._id, known, group.size, max(room, 1), overflows
     return call(_ops.fused_moe, (*own, traced, *arrays), options)[0]
 
 

@@ -46,8 +46,12 @@ def fused_moe(
     rank: int,
     world: int,
     max_tokens: int,
+    overflows: bool,
 ) -> tuple[Spec]:
-    """`moe` over the experts of all the ranks that have joined the buffer of this number."""
+    """`moe` over the experts of all the ranks that have joined the buffer of this number.
+
+    With `overflows`, the rank has left out its tokens, and will raise.
+    """
     experts = check_experts(arrays, options)
     check_format(options.format, arrays.up_order is not None)
     check_array("x", x, ("T", options.hidden_size), ACTIVATION_DTYPES)

@@ -85,7 +85,7 @@ __device__ __forceinline__ void plan(const Arguments& arguments) {
   bool met = !ask_first_warp([&] { return handshake.begin(problem.claimed_rank); });
   if (met) {
     make_offers(problem);
-    met = !ask_first_warp([&] { return handshake.meet(problem.terms); });
+    met = !ask_first_warp([&] { return handshake.meet(problem.statement()); });
   }
   const bool busy = list_offers(arguments, met);
   __syncthreads();

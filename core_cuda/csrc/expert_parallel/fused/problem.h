@@ -43,8 +43,14 @@ struct FusedProblem {
   FusedScratch scratch;
   TokenSum sum;
   const int* claimed_rank;  // see Handshake
-  unsigned terms;           // of the call, which all ranks must share
-  int sms;                  // that it may take, or 0 for all
+  unsigned terms;           // this and the next: see Statement
+  bool overflows;
+  int sms;  // that it may take, or 0 for all
+
+  TWINMOE_SHARED Statement statement() const {
+    const uint32_t *up = layer.up.codes.as<uint32_t>(), *down = layer.down.codes.as<uint32_t>();
+    return {terms, overflows, uint64_t{*up} << 32 | *down};
+  }
 
   // The own slots, as a batch for each expert of any rank.
   TWINMOE_SHARED Batches own_batches() const {
