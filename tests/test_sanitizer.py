@@ -27,15 +27,32 @@ on_gpu = pytest.param("torch-cuda", marks=[pytest.mark.gpu, pytest.mark.sanitize
 pytestmark = pytest.mark.parametrize("backend", ["torch-cpu", on_gpu], indirect=True)
 
 
+# All tiles but the widest have one kernel for plain layers, and another for the rest.
+BIASES = None, "float32"
+
+
 @each_dtype
 @pytest.mark.parametrize("scheme", KERNELS, ids=str)
 def test_every_tile(backend, scheme, dtype):
     if scheme.dtype != "uint8" and scheme.format != "unquantized":
         scheme = scheme._replace(group_size=32 if dtype == "bfloat16" else 128)
-    layer = random_layer(10, 592, 80, scheme, bias=None if dtype == "bfloat16" else "float32")
+    bias, other = BIASES if dtype == "bfloat16" else BIASES[::-1]
+    layer = random_layer(10, 592, 80, scheme, bias=bias)
     for load in LOADS.values():
         layer.check(backend, *layer.loaded_inputs(load, dtype))
     layer.check(backend, *layer.loaded_inputs(LOADS["medium"], dtype), batch_invariant=True)
+    layer = random_layer(3, 144, 80, scheme, bias=other)
+    for tokens in 5, 14, 40:
+        layer.check(backend, *layer.inputs(tokens, 2, dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", KERNELS[:4], ids=str)
+def test_act_order_alone(backend, scheme, dtype):
+    """Integer formats have a kernel for that in the lowest tile."""
+    for act_order, tokens in ("all", 1), ("apart", 1), ("apart", 5):
+        layer = random_layer(3, 144, 80, scheme, act_order=act_order)
+        layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
 @pytest.mark.parametrize(
@@ -59,31 +76,36 @@ def test_folded_scales(backend, hidden):
     layer = random_layer(2, hidden, 80, act_order="all")
     for tokens, dtype in (50, "bfloat16"), (50, "float16"), (130, "bfloat16"), (130, "float16"):
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
+    layer = random_layer(2, hidden, 80, hidden_act="gelu")
+    for dtype in "bfloat16", "float16":
+        layer.check(backend, *layer.inputs(50, 2, dtype))
 
 
 @each_dtype
 @pytest.mark.parametrize("format", ["int4", "int4_asym"])
 def test_short_groups_that_scale_the_sums(backend, format, dtype):
-    for group_size, scales, tokens in (
-        (32, "bfloat16", 40),
-        (32, "float16", 50),
-        (64, "float16", 130),
+    for group_size, scales, tokens, bias in (
+        (32, "bfloat16", 40, "float32"),
+        (32, "float16", 50, None),
+        (64, "float16", 130, "float32"),
     ):
-        layer = random_layer(2, 272, 80, Scheme(format, group_size, scales), bias="float32")
+        layer = random_layer(2, 272, 80, Scheme(format, group_size, scales), bias=bias)
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
 @pytest.mark.parametrize("format", ["int4", "int4_asym"])
 def test_long_groups_in_bfloat16(backend, format):
     """They have kernels of their own, which `test_every_tile` takes only in float16."""
-    layer = random_layer(10, 272, 80, Scheme(format, 128))
-    for load in "wide", "widest":
+    for load, bias in ("wide", None), ("wide", "float32"), ("widest", None):
+        layer = random_layer(10, 272, 80, Scheme(format, 128), bias=bias)
         layer.check(backend, *layer.loaded_inputs(LOADS[load], "bfloat16"))
 
 
-@pytest.mark.parametrize("act_order", [False, True])
-def test_linear(backend, act_order):
-    dense = random_dense(80, 4112, bias="float16", act_order=act_order)
+@pytest.mark.parametrize(
+    ("act_order", "bias"), [(False, "float16"), (True, "float16"), (True, None)]
+)
+def test_linear(backend, act_order, bias):
+    dense = random_dense(80, 4112, bias=bias, act_order=act_order)
     for tokens in 1, 13, 150:
         dense.check(backend, dense.inputs(tokens))
 

@@ -42,16 +42,19 @@ class Epilogue {
   __device__ __forceinline__ void run() const {
     using enum Activation::Kind;
     const Activation& activation = context_.projection.activation;
-    const bool simple = !context_.matrix().bias.data && activation.limit == INFINITY;
+    constexpr bool kAll = Ctx::kExtras == Extras::kAll;
+    const bool simple = !kAll || (!context_.matrix().bias.data && activation.limit == INFINITY);
     const auto sigmoid = [&](float gate, float up) { return activation.sigmoid_gated(gate, up); };
     const auto gelu = [](float gate, float up) { return Activation::gelu_gated(gate, up); };
-    constexpr bool kTakesActOrder = !Ctx::kScatters && !kOnFp8Cores<typename Ctx::Codec>;
+    constexpr bool kTakesActOrder =
+        Ctx::kExtras != Extras::kNone && !Ctx::kScatters && !kOnFp8Cores<typename Ctx::Codec>;
     if (kTakesActOrder && context_.projection.finds_gate()) {
       // The error function is long, and rare, so its loop stays rolled.
-      activation.kind == kGelu ? store_over_gate<true>(gelu) : store_over_gate<false>(sigmoid);
+      const bool rolled = kAll && activation.kind == kGelu;
+      rolled ? store_over_gate<true>(gelu) : store_over_gate<false>(sigmoid);
     } else if (simple && activation.kind == kNone) {
       store<false, false>([](float value, float) { return value; });
-    } else if (simple && activation.kind == kSigmoid) {
+    } else if (!kAll || (simple && activation.kind == kSigmoid)) {
       store<false, true>(sigmoid);
     } else if (activation.kind == kSigmoid) {
       store<true, true>(sigmoid);
@@ -92,10 +95,9 @@ class Epilogue {
 
     // `offset` counts tokens from the lane's first. `activate` takes a value, up's, and the row.
     template <class Activate>
-    __device__ __forceinline__ void store(int offset, const Strips& sums, int second,
+    __device__ __forceinline__ void store(int offset, const Strips& sums, int second, float weight,
                                           Activate activate) const {
       const Projection& projection = tile_.context_.projection;
-      const float weight = projection.row_weights ? tile_.weights_[own_ + offset] : 1;
       const float bias_weight = General && !projection.weight_inputs ? weight : 1;
       const auto scaled = [&](int row) {
         return fmaf(sums[row / 2].at(row % 2, second), tile_.by_row_[row] * weight,
@@ -134,11 +136,19 @@ class Epilogue {
   template <bool General, bool Gated, class Activate>
   __device__ __forceinline__ void store(Activate activate) const {
     const Finisher<General, Gated> finisher(*this);
+    // Loads do not move up past a `break`, so the weights are read ahead.
+    constexpr int kAhead = General ? 0 : 2;
+    Vector<float, 2> weights[Ctx::kOctets];
 #pragma unroll
-    for (int i = 0; i < 2 * Ctx::kOctets; ++i) {
-      if (i % 4 == 0 && i > 0 && offset_of(i) >= block_.count) break;
-      finisher.store(offset_of(i), sums_[i / 2], i % 2,
-                     [&](float value, float up, int) { return activate(value, up); });
+    for (int next = 0; next < Ctx::kOctets + kAhead; ++next) {
+      const int octet = next - kAhead;
+      if (octet % 2 == 0 && octet > 0 && octet * kOctet >= block_.count) break;
+      if (next < Ctx::kOctets) weights[next] = context_.own_weights(weights_ + next * kOctet);
+#pragma unroll
+      for (int i = 0; i < 2 && octet >= 0; ++i) {
+        finisher.store(octet * kOctet + i, sums_[octet], i, weights[octet][i],
+                       [&](float value, float up, int) { return activate(value, up); });
+      }
     }
   }
 
@@ -146,7 +156,8 @@ class Epilogue {
   template <bool Rolled, class Activate>
   __device__ __forceinline__ void store_over_gate(Activate activate) const {
     constexpr int kOctets = Ctx::kOctets > 2 ? 2 : 1, kTokens = 2 * kOctets;  // at a time
-    const Finisher<true, false> finisher(*this);
+    constexpr bool kGeneral = Ctx::kExtras == Extras::kAll;
+    const Finisher<kGeneral, false> finisher(*this);
     Outputs next[kTokens];
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) next[i] = finisher.load(offset_of(i));
@@ -167,11 +178,13 @@ class Epilogue {
       for (int i = 0; i < kTokens; ++i) {
         const Outputs gates = next[i];
         next[i] = finisher.load(first + kOctets * kOctet + offset_of(i));
-        finisher.store(first + offset_of(i), sums[i / 2], i % 2, [&](float up, float, int row) {
-          float gate = widen_from<T>(gates.at, row);
-          context_.projection.activation.clamp(gate, up);
-          return activate(gate, up);
-        });
+        const float weight = context_.own_weights(weights_ + first + i / 2 * kOctet)[i % 2];
+        finisher.store(first + offset_of(i), sums[i / 2], i % 2, weight,
+                       [&](float up, float, int row) {
+                         float gate = widen_from<T>(gates.at, row);
+                         if (kGeneral) context_.projection.activation.clamp(gate, up);
+                         return activate(gate, up);
+                       });
       }
     }
   }

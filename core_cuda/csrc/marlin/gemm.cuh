@@ -6,21 +6,41 @@
 
 namespace twinmoe::marlin {
 
+// The smallest kernel that has the layer's extras.
+template <class T, class Codec, Tile Shape, hopper::Groups Takes = hopper::Groups::kAny>
+void launch_smallest(const gpu::Launcher& launcher, const Gemm& gemm) {
+  using enum Extras;
+  const Extras needed = gemm.workspace.choice.extras;
+  if constexpr (!Shape.wide()) {
+    if (needed == kNone)
+      return hopper::launch<hopper::Context<T, Codec, Shape, Takes, kNone>>(launcher, gemm);
+  }
+  if constexpr (Shape.low() && kIsInteger<Codec>) {
+    if (needed == kActOrder)
+      return hopper::launch<hopper::Context<T, Codec, Shape, Takes, kActOrder>>(launcher, gemm);
+  }
+  hopper::launch<hopper::Context<T, Codec, Shape, Takes>>(launcher, gemm);
+}
+
 template <class T, class Codec>
 void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
   if constexpr (kOnFp8Cores<Codec>) {
-    return hopper::launch<hopper::Context<T, Codec, fp8_tile(Codec::kScales)>>(launcher, gemm);
+    return launch_smallest<T, Codec, fp8_tile(Codec::kScales)>(launcher, gemm);
   } else if constexpr (!std::is_same_v<Codec, FoldedInt4>) {
     if (!gemm.workspace.choice.hopper) return portable::launch_tile<T, Codec>(launcher, gemm);
   }
-  hopper::with_tile<T, Codec>(gemm.workspace.choice.tile, [&]<Tile Shape>() {
+  const Tile tile = gemm.workspace.choice.tile;
+  if constexpr (hopper::is_compiled<T, Codec>(kLowTile)) {
+    if (tile.low()) return launch_smallest<T, Codec, kLowTile>(launcher, gemm);
+  }
+  hopper::with_tile<T, Codec>(tile, [&]<Tile Shape>() {
     using enum hopper::Groups;
     if constexpr (!kOftenShortGroups<Codec> || Shape.narrow()) {
-      hopper::launch<hopper::Context<T, Codec, Shape>>(launcher, gemm);
+      launch_smallest<T, Codec, Shape>(launcher, gemm);
     } else if (gemm.projection.matrix.short_groups()) {
-      hopper::launch<hopper::Context<T, Codec, Shape, kShort>>(launcher, gemm);
+      launch_smallest<T, Codec, Shape, kShort>(launcher, gemm);
     } else {
-      hopper::launch<hopper::Context<T, Codec, Shape, kLong>>(launcher, gemm);
+      launch_smallest<T, Codec, Shape, kLong>(launcher, gemm);
     }
   });
 }

@@ -22,9 +22,10 @@ struct TileChoice {
   bool splits = false;  // whether workers may share a tile
   bool folds = false;   // whether int4 runs as `FoldedInt4`
   bool fp8_cores = false;
-  bool requantizes = false;  // whether the first GEMM quantizes the inputs of the second
+  bool requantizes = false;      // whether the first GEMM quantizes the inputs of the second
+  Extras extras = Extras::kAll;  // that the layer needs
 
-  bool narrow_hopper() const { return hopper && tile.narrow(); }
+  bool low_hopper() const { return hopper && tile.low(); }
 };
 
 // The routing is on the device, so tiles go by the mean and spread of uniform routing.
@@ -168,6 +169,16 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   return best;
 }
 
+// For both GEMMs together: a change of kernel between them costs 2 us.
+inline Extras extras_of(const LayerProblem& problem, const TileChoice& choice) {
+  const Activation& activation = problem.activation;
+  const bool usual = activation.kind == Activation::Kind::kSigmoid &&
+                     activation.limit == INFINITY && !problem.down.biased;
+  if (!(usual || problem.dense()) || problem.up.biased || choice.requantizes) return Extras::kAll;
+  const bool may_gather = problem.up.reordered && problem.tokens == 1;
+  return may_gather || problem.up.stack == 2 ? Extras::kActOrder : Extras::kNone;
+}
+
 inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
   // wgmma takes one type for both operands, and unquantized weights keep theirs.
   const bool mixed =
@@ -185,6 +196,8 @@ inline TileChoice choose_tile(const LayerProblem& problem, bool hopper) {
   // A narrow tile has too few outputs for a group of FP8.
   choice.requantizes = problem.quantizing != Quantizing::kNone && problem.up.paired &&
                        !(choice.tile.narrow() && problem.quantizing == Quantizing::kFp8);
+  if (choice.blocks.capacity == kLowTile.tokens) choice.tile = kLowTile;
+  choice.extras = extras_of(problem, choice);
   return choice;
 }
 

@@ -142,8 +142,7 @@ class Stages {
   }
 
   bool gemms_group() const {
-    return problem_.routed && workspace_.choice.narrow_hopper() &&
-           workspace_.choice.blocks.capacity == kOctet &&
+    return problem_.routed && workspace_.choice.low_hopper() &&
            problem_.slots() <= marlin::kMaxUngroupedSlots &&
            problem_.routing.experts <= marlin::UngroupedSlots::kMaxExperts;
   }
@@ -152,7 +151,7 @@ class Stages {
     bool compiled = false;
     with_codec(matrix.format, matrix.codes.dtype,
                [&]<class Codec>(Codec) { compiled = kIsInteger<Codec>; });
-    return compiled && problem_.tokens == 1 && workspace_.choice.narrow_hopper() &&
+    return compiled && problem_.tokens == 1 && workspace_.choice.low_hopper() &&
            matrix.columns <= kMaxGatheredColumns;
   }
 

@@ -13,6 +13,7 @@ struct Tile {
   int warps;   // that multiply
   int blocks_per_sm;
 
+  constexpr bool low() const { return tokens == 8; }
   constexpr bool narrow() const { return tokens <= 16; }
   constexpr bool wide() const { return strips > 1; }  // of Hopper's
   // On Hopper, the squares that a step takes.
@@ -47,6 +48,8 @@ struct PortableTiles<32> {
 // four, which share their inputs. The middle one hides latency with twice the warps, and the wide
 // one has the most tokens that registers and three stages of shared memory allow.
 constexpr Tile kNarrowTile{.tokens = 16, .strips = 1, .warps = 4, .blocks_per_sm = 4};
+// For blocks of 8 rows. It alone groups small batches itself.
+constexpr Tile kLowTile{.tokens = 8, .strips = 1, .warps = 4, .blocks_per_sm = 4};
 constexpr Tile kMiddleTile{.tokens = 112, .strips = 1, .warps = 16, .blocks_per_sm = 1};
 constexpr Tile wide_tile(int bits) {
   return {.tokens = bits == 8 ? 160 : 176, .strips = 2, .warps = 8, .blocks_per_sm = 1};
@@ -64,6 +67,14 @@ constexpr int kMaxShortGroupTokens = 64;  // in the middle tile, with a second s
 // among them. Elsewhere, and in the fused kernel, short groups are too rare to be worth those.
 template <class Codec>
 constexpr bool kOftenShortGroups = kIsInteger<Codec> && Codec::kBits == 4;
+
+// What a kernel can do beyond a plain layer. Code that never runs still costs up to 5% in the
+// narrower tiles, so those have kernels without it.
+enum class Extras {
+  kNone,
+  kActOrder,  // gathering a lone token, and finding the gate in the output
+  kAll,       // also biases, clamping, GELU, ReLU-squared and requantizing
+};
 
 // For the sums of shared tiles, on any GPU: frameworks size the scratch before they know which.
 constexpr int64_t kMaxPartialBytes = 46 << 20;

@@ -22,6 +22,7 @@ struct WarpTile {
   static constexpr int kPieces = Codec::kBits / 4;
   static constexpr bool kScalesSums = scales_sums<T, Codec>();
   static constexpr bool kScatters = false;  // its rows; see `Factors`
+  static constexpr Extras kExtras = Extras::kAll;
   static_assert(kRows % kSquare == 0 && kStripsPerPanel % kStrips == 0);
 
   using Chunk = Vector<uint32_t, 4>;

@@ -98,11 +98,12 @@ struct RingPosition {
 // costs a layer about 7 us, so those that are not needed must not come before it.
 enum class Groups { kAny, kLong, kShort };
 
-template <class T, class Codec, Tile Shape, Groups Takes = Groups::kAny>
+template <class T, class Codec, Tile Shape, Groups Takes = Groups::kAny, Extras Has = Extras::kAll>
 struct Context : WarpTile<T, Codec, Shape> {
   using Base = WarpTile<T, Codec, Shape>;
 
-  static constexpr bool kNarrow = Shape.narrow(), kWide = Shape.wide();
+  static constexpr bool kLow = Shape.low(), kNarrow = Shape.narrow(), kWide = Shape.wide();
+  static constexpr Extras kExtras = Has;
   static constexpr Groups kGroups = Takes;
   static constexpr int kLoaderWarps = Base::kPanels;
   static constexpr int kLoaderThreads = kLoaderWarps * kLanes;
@@ -118,7 +119,7 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr int kAlignment = kNarrow ? 128 : kAtomBytes;  // of a stage
   static constexpr int kNoteBytes = sizeof(Note) + Base::kTokens * sizeof(float);
   static constexpr int kPartBytes = Base::kWarps * kLanes * sizeof(typename Base::Sums);
-  static constexpr bool kMayGather = kNarrow && kIsInteger<Codec>;
+  static constexpr bool kMayGather = kLow && Has != Extras::kNone && kIsInteger<Codec>;
 
   const Arguments& arguments;
   const SharedLayout& shared_layout;
@@ -166,6 +167,11 @@ struct Context : WarpTile<T, Codec, Shape> {
                                     index * layout().note_bytes);
   }
   __device__ int next_note(int index) const { return index == layout().stages ? 0 : index + 1; }
+
+  // The row weights of a lane's two tokens in an octet. A note has ones in place of none.
+  __device__ Vector<float, 2> own_weights(const float* octet) const {
+    return *reinterpret_cast<const Vector<float, 2>*>(octet + this->token(0));
+  }
 
   __device__ char* inputs(int stage) const {
     return this->shared + layout().ring + stage * layout().stage_bytes;

@@ -19,8 +19,11 @@ __device__ __forceinline__ void write_note(const Ctx& context, const Grouping& g
 #pragma unroll
   for (int first = 0; first < Ctx::kTokens; first += Ctx::kLoaderThreads) {
     const int token = first + thread;
-    if (context.projection.row_weights && token < block.count) {
+    if (token >= block.count) break;
+    if (context.projection.row_weights) {
       grouping.copy_row_weight(block, token, note.row_weights() + token);
+    } else {
+      note.row_weights()[token] = 1;
     }
   }
   if (std::is_same_v<typename Ctx::Codec, Nvfp4> && thread < 4) {

@@ -45,7 +45,8 @@ __device__ __forceinline__ void consume(Ctx context) {
       finish_tile(context, note.block, note.row_tile,
                   {note.row_weights(), note.global_scales[0], 2}, sums, units);
     }
-    if (context.projection.quantizing != Quantizing::kNone && context.share == 0) {
+    if (Ctx::kExtras == Extras::kAll && context.projection.quantizing != Quantizing::kNone &&
+        context.share == 0) {
       context.lane = ptx::read_lane();
       requantize_tile(context, {note.block.expert, note.block.first, uniform(note.block.count)},
                       note.row_tile);

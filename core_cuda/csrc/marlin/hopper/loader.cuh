@@ -83,7 +83,7 @@ __device__ __forceinline__ void produce(const Ctx& context) {
     if (overlap.wait == Overlap::kForInputs) loader.start_weights();
     loader.copy_tiles();
   };
-  if (!Ctx::kNarrow || !arguments.ungrouped.count) {
+  if (!Ctx::kLow || !arguments.ungrouped.count) {
     copy(TabledGrouping(arguments.projection));
   } else if (arguments.ungrouped.lone) {
     copy(LaneGrouping<true>(arguments));

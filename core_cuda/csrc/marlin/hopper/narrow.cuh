@@ -21,7 +21,7 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrow(const Ctx& contex
   using Weights = StageWeights<Ctx>;
   using T = typename Ctx::T;
   constexpr int kPerPiece = Weights::kPerPiece, kSpan = span_of(How);
-  const bool gathers = Octets == 1 && context.gathers();
+  const bool gathers = context.gathers();
   const unsigned token = gathers ? context.warp : unsigned(context.lane) % 8;
   const unsigned matrix = unsigned(context.lane) / 8;
   Rescaler<Ctx> rescaler;

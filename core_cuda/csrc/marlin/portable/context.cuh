@@ -62,6 +62,12 @@ struct Context : WarpTile<T, Codec, Shape> {
     return ring[stage * Base::kPanels + panel_in_tile];
   }
 
+  // The row weights of a lane's two tokens in an octet.
+  __device__ Vector<float, 2> own_weights(const float* octet) const {
+    if (!this->projection.row_weights) return {1, 1};
+    return {octet[this->token(0)], octet[this->token(0) + 1]};
+  }
+
   __device__ Inputs& inputs(int slot) const {
     return reinterpret_cast<Inputs*>(this->shared + shared_bytes(0))[slot];
   }
