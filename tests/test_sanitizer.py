@@ -93,9 +93,9 @@ def test_short_groups_that_scale_the_sums(backend, format, dtype):
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
-@pytest.mark.parametrize("format", ["int4", "int4_asym"])
+@pytest.mark.parametrize("format", ["int4", "int4_asym", "int8", "int8_asym", "fp8_block"])
 def test_long_groups_in_bfloat16(backend, format):
-    """They have kernels of their own, which `test_every_tile` takes only in float16."""
+    """They reach kernels that `test_every_tile` takes only in float16."""
     for load, bias in ("wide", None), ("wide", "float32"), ("widest", None):
         layer = random_layer(10, 272, 80, Scheme(format, 128), bias=bias)
         layer.check(backend, *layer.loaded_inputs(LOADS[load], "bfloat16"))
