@@ -61,7 +61,6 @@ struct Context : hopper::Context<T, Codec, Shape> {
 
   static constexpr int share = 0;
   __device__ int shares() const { return 1; }
-  __device__ bool gathers() const { return false; }
   __device__ const FusedProblem& problem() const { return fused.problem; }
   __device__ Note& task(int index) const { return reinterpret_cast<Note&>(this->note(index)); }
 
