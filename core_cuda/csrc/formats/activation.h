@@ -18,6 +18,9 @@ struct Activation {
   float limit = INFINITY;
 
   TWINMOE_SHARED bool gated() const { return kind == Kind::kSigmoid || kind == Kind::kGelu; }
+  bool plain() const {
+    return (kind == Kind::kNone || kind == Kind::kSigmoid) && limit == INFINITY;
+  }
 
   // fminf would turn NaN into the limit.
   TWINMOE_SHARED void clamp(float& gate, float& up) const {

@@ -171,9 +171,7 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
 
 // For both GEMMs together: a change of kernel between them costs 2 us.
 inline Extras extras_of(const LayerProblem& problem, const TileChoice& choice) {
-  const Activation& activation = problem.activation;
-  const bool usual = activation.kind == Activation::Kind::kSigmoid &&
-                     activation.limit == INFINITY && !problem.down.biased;
+  const bool usual = problem.activation.plain() && !problem.down.biased;
   if (!(usual || problem.dense()) || problem.up.biased || choice.requantizes) return Extras::kAll;
   const bool may_gather = problem.up.reordered && problem.tokens == 1;
   return may_gather || problem.up.stack == 2 ? Extras::kActOrder : Extras::kNone;

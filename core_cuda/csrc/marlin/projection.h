@@ -21,6 +21,12 @@ struct Projection {
 
   // A gate that cannot share up's GEMM runs first, and up's finds its values in `output`.
   TWINMOE_SHARED bool finds_gate() const { return activation.gated() && !matrix.paired; }
+
+  Extras extras() const {
+    if (!activation.plain() || matrix.biased || quantizing != Quantizing::kNone)
+      return Extras::kAll;
+    return gathers || finds_gate() ? Extras::kActOrder : Extras::kNone;
+  }
 };
 
 // A batch so small that the GEMMs group it for themselves.

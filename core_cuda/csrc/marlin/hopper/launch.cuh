@@ -105,6 +105,7 @@ void plan_runs(Arguments& arguments, int row_tiles, int64_t tiles, int workers) 
 template <class Ctx>
 Arguments describe_gemm(const LayerProblem& problem, const Projection& projection) {
   if (!has_main_loop<Ctx>(projection)) throw std::logic_error("chose blocks that no loop takes");
+  if (projection.extras() > Ctx::kExtras) throw std::logic_error("chose too small a kernel");
   Arguments arguments{};
   arguments.projection = projection;
   arguments.batch_invariant = problem.batch_invariant;
