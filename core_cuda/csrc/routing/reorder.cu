@@ -83,10 +83,10 @@ __global__ void __launch_bounds__(kThreads, 12)
 }
 
 // A thread block takes a token, or a slice of its columns. A thread takes four columns, with which
-// a warp's loads of an order are contiguous, of several slots at once.
-__global__ void __launch_bounds__(kTokenThreads, 4)
+// a warp's loads of an order are contiguous, of two slots at once.
+__global__ void __launch_bounds__(kTokenThreads, 6)
     reorder_kernel(const __grid_constant__ Reordering job) {
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = 2;
   const int top_k = job.routing.top_k, first = blockIdx.x * top_k, vectors = job.matrix.columns / 4;
   const char* const shared = ptx::pinned_shared_memory();
   fetch_token(job, blockIdx.x);

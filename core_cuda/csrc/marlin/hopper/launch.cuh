@@ -57,10 +57,17 @@ void describe_steps(Arguments& arguments) {
   }
 }
 
+// Measured: with fewer weights in flight, narrow tiles of one step gain up to 7%, and a dense layer
+// up to a fifth, unless it competes with a block's routed experts.
+template <class Ctx>
+int most_stages(const LayerProblem& problem, int steps) {
+  if (problem.grouped()) return Ctx::kNarrow && steps == 1 ? 2 : kMaxStages;
+  return problem.in_block ? kMaxStages : Ctx::kNarrow ? 3 : 4;
+}
+
 // As many stages as fit in `budget` bytes.
 template <class Ctx>
-SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int budget,
-                            int most_stages) {
+SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int budget, int most) {
   const Projection& projection = arguments.projection;
   SharedLayout layout{};
   layout.panels =
@@ -72,7 +79,7 @@ SharedLayout lay_out_shared(const Arguments& arguments, int table_bytes, int bud
   layout.team_bytes = budget;
   // The first team has no part of its own, but takes those of the cluster's other thread blocks.
   const int parts = arguments.shares > 1 ? std::max(arguments.shares / arguments.teams - 1, 1) : 0;
-  for (layout.stages = most_stages; layout.stages > 0; --layout.stages) {
+  for (layout.stages = most; layout.stages > 0; --layout.stages) {
     layout.sent = SharedLayout::kNotes + (layout.stages + 1) * layout.note_bytes;
     layout.part = layout.sent + (parts ? 16 : 0);
     layout.tables = layout.part + parts * Ctx::kPartBytes;
@@ -138,13 +145,11 @@ void launch(const gpu::Launcher& launcher, const Gemm& gemm) {
       Ctx::kNarrow ? place_narrow(device, gemm, Ctx::kDepth) : place_wide(device, gemm);
   const int workers = residency.workers;
   arguments.teams = residency.teams, arguments.shares = residency.teams * residency.cluster;
-  // Measured: a dense layer streams its weights up to a fifth faster with fewer in flight, unless
-  // it competes with a block's routed experts.
-  const int most_stages = problem.grouped() || problem.in_block ? kMaxStages : Ctx::kNarrow ? 3 : 4;
   const int team_bytes = residency.shared_bytes / residency.teams / 128 * 128;
   const int table_bytes =
       gemm.ungrouped.count > kLanes ? SmallGrouping::table_bytes(problem.routing.experts) : 0;
-  arguments.layout = lay_out_shared<Ctx>(arguments, table_bytes, team_bytes, most_stages);
+  arguments.layout = lay_out_shared<Ctx>(arguments, table_bytes, team_bytes,
+                                         most_stages<Ctx>(problem, arguments.steps));
   plan_runs<Ctx>(arguments, row_tiles, int64_t{gemm.workspace.likely_blocks} * row_tiles, workers);
   // The warps of a shared tile finish it in different workers, and could not quantize it together.
   arguments.splits =

@@ -32,7 +32,11 @@ class NarrowPlacement {
     // Two even rounds end sooner than a full one and a short one, and leave room for down to start.
     const bool evens = !deep(matrix_) && !is_down() && !gemm_.problem.dense() &&
                        ceil_div(tiles_, workers(blocks)) == 2;
-    return {evens ? int(ceil_div(tiles_, 2)) : workers(blocks), device_.slot(blocks)};
+    const int count = evens ? ceil_div(tiles_, 2) : workers(blocks);
+    // Capped at two, a single round would leave too little room for down.
+    const int cap = evens ? 2 : 3;
+    const bool spreads = opens_op() && (evens ? count : tiles_) <= cap * device_.sms;
+    return {count, spreads ? capped_at(cap) : device_.slot(blocks)};
   }
 
  private:
@@ -42,6 +46,12 @@ class NarrowPlacement {
 
   bool is_down() const { return gemm_.projection.input == gemm_.workspace.activated; }
   int workers(int blocks) const { return std::min<int64_t>(device_.sms * blocks, tiles_); }
+
+  // An op's first blocks take the first room that an earlier op leaves, however uneven.
+  bool opens_op() const { return gemm_.ungrouped.rows && !gemm_.overlap.early(); }
+
+  // The least shared memory with which no SM takes more `blocks`. The next kernel has the rest.
+  int capped_at(int blocks) const { return device_.shared_per_sm / (blocks + 1); }
 
   int64_t tiles_at_once(const PackedMatrix& matrix) const {
     const Workspace& workspace = gemm_.workspace;
@@ -54,17 +64,15 @@ class NarrowPlacement {
   }
 
   Residency of_few_tiles() const {
-    // An op's first blocks take the first room that an earlier op leaves, however uneven.
-    const bool opens_op = gemm_.ungrouped.rows && !gemm_.overlap.early();
-    const int alone = device_.shared_per_sm / 2;  // no SM takes two, but the next kernel finds room
     const int64_t tiles = tiles_at_once(matrix_);
     // The fewest are shared by a cluster. Measured: four gain with 8 tiles, and lose with 64.
     if (2 * tiles <= device_.sms) {
-      return {workers(1), opens_op ? alone : device_.slot(2), kMost / 2,
+      const bool beside_gate = gemm_.overlap.wait == Overlap::kForOutputs;  // on other SMs, then
+      return {workers(1), opens_op() || beside_gate ? capped_at(1) : device_.slot(2), kMost / 2,
               8 * tiles <= device_.sms ? 4 : 2};
     }
-    return opens_op ? Residency{workers(1), alone, kMost / 2}
-                    : Residency{workers(1), device_.slot(1), kMost};
+    return opens_op() ? Residency{workers(1), capped_at(1), kMost / 2}
+                      : Residency{workers(1), device_.slot(1), kMost};
   }
 
   // Three spread some counts evenly. But they break up the room of a next GEMM that takes four, of
