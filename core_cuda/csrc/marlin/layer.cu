@@ -33,8 +33,8 @@ class Stages {
         stream_(stream),
         launcher_(stream),
         workspace_(problem, launcher_.has_wgmma()) {
-    if (problem.pass > 0) wait_ = Overlap::kForInputs;
-    if (problem.in_block) wait_ = Overlap::kAtEnd;
+    // If a later pass has work, the earlier ones touch nothing, and the first has awaited the list.
+    if (problem.pass > 0 || problem.in_block) wait_ = Overlap::kAtEnd;
   }
 
   const marlin::Workspace& workspace() const { return workspace_; }
