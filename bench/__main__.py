@@ -65,6 +65,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"fail a contender that is over {ERROR_LIMITS[None]:.0%}% from a dense float32 layer; "
         "quantized activations are allowed more",
     )
+    add(
+        "--rounds",
+        type=positive,
+        default=Settings.rounds,
+        help="have the contenders take so many turns at a case, and give the median",
+    )
     add("--host-time", action="store_true", help="also time the host in an eager 1-token call")
     add("--json", type=Path, metavar="FILE", help="keep the results so far in this file")
     add(
@@ -117,6 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         peers=args.peers and args.peers.resolve(),
         timeout=args.timeout,
         activations=args.activations,
+        rounds=args.rounds,
     )
     if settings.peers:
         sys.path.insert(0, str(settings.peers))  # workers inherit it

@@ -111,3 +111,4 @@ class Settings:
     timeout: float = 120
     device: str = "cuda"
     activations: str | None = None
+    rounds: int = 1

@@ -1,8 +1,9 @@
 """What a run has measured so far."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import median
 
 from bench.cases import Settings
 
@@ -27,6 +28,14 @@ class Row:
     skipped: str | None = None
     failure: str | None = None
     wire_bytes: list[int] = field(default_factory=list)
+
+
+def median_row(rows: list[Row]) -> Row:
+    """The first with the median of their times, unless the last has failed."""
+    if rows[-1].failure:
+        return rows[-1]
+    columns = zip(*(row.microseconds for row in rows), strict=True)
+    return replace(rows[0], microseconds=[median(column) for column in columns])
 
 
 @dataclass
@@ -58,6 +67,7 @@ class Results:
             "routing": self.settings.routing,
             "batch_invariant": self.settings.batch_invariant,
             "activations": self.settings.activations,
+            "rounds": self.settings.rounds,
             "tokens": self.settings.tokens,
             "columns": self.columns,
         }

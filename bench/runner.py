@@ -2,15 +2,16 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from bench import report
 from bench.cases import AnyCase, Settings
 from bench.contenders import CONTENDERS, obstacle
-from bench.results import Results, Row
+from bench.results import Results, Row, median_row
 from bench.worker import Worker, WorkerError
 
 MOST_COMPILERS = 14  # each holds a layer on the GPU
@@ -61,6 +62,25 @@ def _ask(worker: Worker, job: str, *arguments: object) -> Row:
     return row
 
 
+def take_turns(
+    worker: Worker, names: Sequence[str], case: AnyCase, settings: Settings
+) -> Iterator[tuple[str, Row]]:
+    """After each turn, a contender's row so far. One that fails takes no more."""
+    turns: dict[str, list[Row]] = {}
+    for name in names:
+        if reason := obstacle(name, case, settings.peers):
+            yield name, Row(skipped=reason)
+        else:
+            turns[name] = [measure(worker, name, case, settings)]
+            yield name, turns[name][0]
+    again = replace(settings, check=False, host_time=False)  # a row keeps its first turn's
+    for _ in range(1, settings.rounds):
+        for name, rows in turns.items():
+            if not rows[-1].failure:
+                rows.append(measure(worker, name, case, again))
+                yield name, median_row(rows)
+
+
 def run(
     names: Sequence[str], cases: Mapping[str, AnyCase], settings: Settings, json_path: Path | None
 ) -> Results:
@@ -82,11 +102,8 @@ def run(
         results = Results(device, settings)
         for label, case in cases.items():
             rows = results.rows[label] = {"floor": _ask(worker, "floor", case, settings)}
-            for name in names:
-                reason = obstacle(name, case, settings.peers)
-                rows[name] = (
-                    Row(skipped=reason) if reason else measure(worker, name, case, settings)
-                )
+            for name, row in take_turns(worker, names, case, settings):
+                rows[name] = row
                 if json_path:
                     results.save(json_path)
             print(f"\n{report.case_table(label, settings.tokens, rows)}", flush=True)

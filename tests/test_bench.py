@@ -275,6 +275,25 @@ def test_run_goes_on_after_a_failure(tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
 
 
+def test_rounds_take_turns_and_give_medians(monkeypatch):
+    steady = [Row([3, 10], errors=[0.002, 0.003]), Row([1, 90]), Row([2, 20])]
+    answers = {"twinmoe": steady, "twinmoe-queued": [Row([5, 6]), Row([5], failure="fault")]}
+    asked = []
+
+    def measure(worker, name, case, settings):
+        assert settings.host_time == settings.check
+        asked.append((name, settings.check))
+        return answers[name].pop(0)
+
+    monkeypatch.setattr(runner, "measure", measure)
+    settings = dataclasses.replace(ON_CPU, rounds=3, host_time=True)
+    rows = dict(runner.take_turns(None, list(answers), SMALL, settings))
+    assert rows["twinmoe"] == Row([2, 20], errors=[0.002, 0.003])
+    assert rows["twinmoe-queued"].failure == "fault"
+    turns = [(name, check) for check in (True, False) for name in answers]
+    assert asked == [*turns, ("twinmoe", False)]
+
+
 @pytest.fixture
 def results():
     missing = Row(skipped="not installed: needs triton")
@@ -338,6 +357,7 @@ def test_summary_gives_the_cost_of_a_variant(results):
         "--only humming --dense",
         "--tokens 0",
         "--tokens 1.5",
+        "--rounds 0",
         "--dtype float32",
         "--peers no/such/folder",
         "--json no/such/folder/out.json",
