@@ -13,12 +13,23 @@ import test_fp8_cores
 import test_masked
 import test_nvfp4
 import test_overlap
+import test_packing
 import test_quantized_activations
 import test_routing_inputs
 import test_stages
 from fused_ranks import FusedRanks
 from harness import FLOAT_DTYPES, HOST, assert_close, assert_same_bits, each_dtype
-from layers import INT4, INT4_ASYM, KERNELS, LOADS, NVFP4, Scheme, random_dense, random_layer
+from layers import (
+    INT4,
+    INT4_ASYM,
+    KERNELS,
+    LOADS,
+    NVFP4,
+    UNQUANTIZED,
+    Scheme,
+    random_dense,
+    random_layer,
+)
 from test_layer import check_block
 from test_router import check as check_router
 from test_router import random_inputs
@@ -110,6 +121,12 @@ def test_linear(backend, act_order, bias):
         dense.check(backend, dense.inputs(tokens))
 
 
+def test_linear_shares_tiles(backend):
+    """Only a layer this deep does on Hopper, after a launch that clears their counters."""
+    dense = random_dense(1040, 8208)
+    dense.check(backend, dense.inputs(150))
+
+
 def test_runs_of_shallow_tiles(backend):
     """Their inputs stay in shared memory from one tile to the next."""
     layer = random_layer(80, 8192, 64)
@@ -130,6 +147,11 @@ def test_converting_weights(backend, scheme):
     weight = backend.quantize_weight(values, scheme.format, scheme.group_size)
     assert_same_bits(weight, HOST.quantize_weight(values, scheme.format, scheme.group_size))
     assert_same_bits(backend.dequantize(weight), HOST.dequantize(weight))
+
+
+@pytest.mark.parametrize("scheme", UNQUANTIZED, ids=str)
+def test_packing_unquantized_weights(backend, scheme):
+    test_packing.test_round_trip(backend, scheme)
 
 
 @pytest.mark.parametrize("weight_dtype", FLOAT_DTYPES)
@@ -201,8 +223,12 @@ def test_stages_apart(backend):
     test_stages.test_counts_are_clamped(backend)
     test_stages.test_rows_out_of_range_add_nothing(backend, "float16", 11)
     test_stages.test_grouping_is_stable(backend, 2800, 3, 1100)
+
+
+@each_dtype
+def test_sums_of_many_tokens(backend, dtype):
     for tokens in 200, 2200:
-        test_stages.test_sums_of_many_tokens(backend, tokens)
+        test_stages.test_sums_of_many_tokens(backend, tokens, dtype)
 
 
 @test_expert_parallel.each_mode

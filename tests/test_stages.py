@@ -101,10 +101,11 @@ def test_rows_out_of_range_add_nothing(backend, dtype, top_k):
     ],
     indirect=["backend"],
 )
-def test_sums_of_many_tokens(backend, tokens):
+@each_dtype
+def test_sums_of_many_tokens(backend, tokens, dtype):
     """Their threads take more columns each, from sizes on that depend on the GPU's."""
     rng = np.random.default_rng(0)
-    outputs = rng.standard_normal((20, 4112)).astype("bfloat16")
+    outputs = rng.standard_normal((20, 4112)).astype(dtype)
     rows = rng.integers(-20, 20, size=(tokens, 5), dtype=np.int32)
     want = np.where(rows[..., None] < 0, 0, outputs.astype(np.float32)[rows]).sum(1)
     assert_close(backend.combine_tokens(outputs, rows, None), want, narrowings=1)
