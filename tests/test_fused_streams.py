@@ -10,6 +10,7 @@ from bench.kernels.stream_ranks import StreamRanks
 from harness import Torch, assert_close, assert_same_bits, tree_map
 from layers import INT4, NVFP4, calibrate, random_layer
 from threaded_ranks import Group, run_ranks
+from torch_cases import capture
 from twinmoe import _expert_parallel
 from twinmoe._expert_parallel import Options
 from twinmoe._expert_parallel.terms import MODES
@@ -122,7 +123,7 @@ def test_one_sender_repeats_exactly():
     graphs = [torch.cuda.CUDAGraph() for _ in ranks.streams]
     ranks.each(lambda rank: ranks.moe(rank, x[:0], ids[:0], weights[:0], batch_invariant=True))
     for rank, graph in enumerate(graphs):
-        with torch.cuda.graph(graph):
+        with capture(graph):
             step(rank)
     for _ in range(STEPS // 2):
         ranks.each(lambda rank: graphs[rank].replay())
@@ -149,7 +150,7 @@ def test_a_graph_without_its_peer_gives_nan_and_an_error():
     ranks, inputs = StreamRanks(2, put(layer.experts), 2, 3, timeout=1), put(layer.inputs(3, 2))
     ranks.each(lambda rank: ranks.moe(rank, *inputs))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture(graph):
         y = ranks.moe(0, *inputs)
     for _ in range(2):
         y.zero_()

@@ -10,7 +10,7 @@ import torch
 import twinmoe.torch as tm
 from harness import Torch, assert_same_bits, every_kernel, only, tree_map
 from layers import INT4, NVFP4, Scheme, calibrate, random_layer
-from torch_cases import assert_same
+from torch_cases import assert_same, capture
 from twinmoe import Block, Router, _layer
 
 # Each is the shared expert's scheme and options, whether it has a gate, and the activations.
@@ -115,7 +115,7 @@ def check_replays(run, xs):
         wanted.append(run(x))
         torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture(graph):
         wrong = sum((y != want).sum() for y, want in zip([*map(run, xs)], wanted, strict=True))
     for _ in range(200):
         graph.replay()

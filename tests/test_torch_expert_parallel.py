@@ -16,7 +16,7 @@ from layers import NVFP4, calibrate, full_block, random_layer
 from processes import Ranks
 from test_expert_parallel import each_mode, own_rows
 from threaded_ranks import shard
-from torch_cases import assert_same
+from torch_cases import assert_same, capture
 
 COUNTS = {2: [(3, 6), (0, 5), (0, 0)], 4: [(2, 0, 7, 1), (0, 0, 0, 0)]}
 
@@ -296,7 +296,7 @@ def _replayed(rank, world, mode):
     buffer = tm.fused_buffer(None, arguments[1], 3, 8, timeout=60) if mode == "fused" else None
     tm.expert_parallel_moe(*arguments, None, mode, batch_invariant=True, buffer=buffer)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture(graph):
         y = tm.expert_parallel_moe(*arguments, None, mode, batch_invariant=True, buffer=buffer)
     for seed in 1, 2:
         fresh, _ = prepare(rank, (3, 5), seed)

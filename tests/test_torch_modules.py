@@ -15,7 +15,15 @@ from torch.utils._pytree import tree_leaves, tree_map
 import twinmoe.torch as tm
 from small_checkpoints import PREFIX, Checkpoint
 from small_dialects import DIALECTS, Integers
-from torch_cases import H, assert_same, make_block, make_full_block, make_inputs, make_weights
+from torch_cases import (
+    H,
+    assert_same,
+    capture,
+    make_block,
+    make_full_block,
+    make_inputs,
+    make_weights,
+)
 from twinmoe._formats import LAYOUT_VERSION, QUANTIZED_FORMATS
 from twinmoe.torch._load import to_numpy
 
@@ -339,7 +347,7 @@ def test_a_captured_graph_sees_new_weights():
     module, other = (tm.MoeBlock(make_block("cuda", seed)) for seed in (0, 2))
     x, graph = make_inputs("cuda", 6)[0], torch.cuda.CUDAGraph()
     before = module(x)
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with capture(graph):
         y = module(x)
     module.requantize(*make_weights("cuda", seed=1))
     graph.replay()

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 import twinmoe.torch as tm
 from torch_cases import (
     assert_same,
+    capture,
     make_block,
     make_dense,
     make_experts,
@@ -58,7 +59,7 @@ def test_a_graph_replays_on_new_contents(make, function, tokens):
     static = make(tokens, seed=0)
     function(*static)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture(graph):
         dirty_free_memory()  # a graph has its own pool, so every replay dirties its scratch
         got = function(*static)
     for seed in range(1, 4):
@@ -74,7 +75,7 @@ def test_a_new_shape_and_a_copied_operand_can_be_captured():
     x, *rest = make_operands(43, seed=0)
     x = x.mT.contiguous().mT
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture(graph):
         got = layers(x, *rest)
     x.neg_()
     graph.replay()

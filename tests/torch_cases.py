@@ -74,3 +74,8 @@ def moe_arguments(device, **sizes):
 
 def assert_same(got, want):
     torch.testing.assert_close(tree_leaves(got), tree_leaves(want), rtol=0, atol=0)
+
+
+def capture(graph):
+    """Thread-local, or a CUDA call from one of JAX's threads would break the capture."""
+    return torch.cuda.graph(graph, capture_error_mode="thread_local")
