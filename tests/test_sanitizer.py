@@ -16,6 +16,7 @@ import test_overlap
 import test_packing
 import test_quantized_activations
 import test_routing_inputs
+import test_scale_ranges
 import test_stages
 from fused_ranks import FusedRanks
 from harness import FLOAT_DTYPES, HOST, assert_close, assert_same_bits, each_dtype
@@ -90,6 +91,10 @@ def test_folded_scales(backend, hidden):
     layer = random_layer(2, hidden, 80, hidden_act="gelu")
     for dtype in "bfloat16", "float16":
         layer.check(backend, *layer.inputs(50, 2, dtype))
+
+
+def test_low_folded_blocks(backend):
+    test_scale_ranges.test_every_width_of_low_blocks(backend, "late and small")
 
 
 @each_dtype

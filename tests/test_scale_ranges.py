@@ -16,6 +16,8 @@ from twinmoe._packing import Stored
 
 pytestmark = only("guarded", "emulated-hopper")
 TOKENS = 70
+FEWER = 50  # blocks this low have their own way to fold scales that lie close together
+each_height = pytest.mark.parametrize("tokens", [FEWER, TOKENS])
 SCHEMES = [INT4, Scheme("int4", 64), Scheme("int4", 128), Scheme("int4_asym", 32), INT4_ASYM]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 
@@ -29,7 +31,15 @@ def rising(scales):
     return scales * 2.0 ** np.linspace(-60, 0, scales.shape[-1])
 
 
+def late_small(scales):
+    """In every 24th row, so that the warps of one tile differ."""
+    small = scales.copy()
+    small[:, ::24, scales.shape[-1] * 2 // 3] *= 2.0**-12
+    return small
+
+
 CHANGES = {
+    "late and small": late_small,
     "rising": rising,
     "falling": lambda scales: rising(scales)[..., ::-1],
     "zero at first": lambda scales: scales * (np.arange(scales.shape[-1]) > 1),
@@ -43,20 +53,29 @@ CHANGES = {
 @each_scheme
 def test_uneven_scales(backend, scheme, change, dtype):
     layer = with_scales(random_layer(1, 464, 400, scheme), CHANGES[change])
-    for tokens in 3, TOKENS:
-        layer.check(backend, *layer.inputs(tokens, 1, dtype), batch_invariant=tokens < TOKENS)
+    for tokens in 3, FEWER, TOKENS:
+        layer.check(backend, *layer.inputs(tokens, 1, dtype), batch_invariant=tokens < FEWER)
+
+
+@pytest.mark.parametrize("change", [None, "late and small"])
+def test_every_width_of_low_blocks(backend, change):
+    load = 16, 17, 24, 25, 32, 33, 40, 41, 48, 49, 56, 57, 64, 65, 160
+    layer = random_layer(len(load), 384, 256)
+    layer = with_scales(layer, CHANGES[change]) if change else layer
+    layer.check(backend, *layer.loaded_inputs(load))
 
 
 @pytest.mark.parametrize("scale", [np.nan, np.inf])
+@each_height
 @each_scheme
-def test_a_broken_scale_is_not_hidden(backend, scheme, scale):
+def test_a_broken_scale_is_not_hidden(backend, scheme, tokens, scale):
     plain = random_layer(1, 64, 400, scheme)
     gate, up, down = plain.stored
     scales = down.scales.copy()
     scales[0, 5, 1] = scale
     with np.errstate(invalid="ignore"):
         experts = replace(plain, stored=(gate, up, down._replace(scales=scales))).experts
-    x, ids, weights = plain.inputs(TOKENS, 1)
+    x, ids, weights = plain.inputs(tokens, 1)
     finite = np.isfinite(backend.moe(x, experts, ids, weights).astype(np.float32))
     assert (finite == (np.arange(64) != 5)).all()
 
@@ -80,8 +99,9 @@ def test_rows_longer_than_registers_hold(backend, hidden, intermediate):
     layer.check(backend, x, ids, weights)
 
 
+@each_height
 @pytest.mark.parametrize(("dtype", "steps"), [("bfloat16", 128), ("float16", 1024)])
-def test_no_weight_is_rounded(backend, dtype, steps):
+def test_no_weight_is_rounded(backend, dtype, steps, tokens):
     """7 times the two largest significands nearly cancel. Rounded, they would differ by 8 steps."""
     codes, scales = np.full((1, 64, 64), 8, np.uint8), np.ones((1, 64, 2), dtype)
     up_codes, up_scales = codes.copy(), scales.copy()
@@ -89,6 +109,27 @@ def test_no_weight_is_rounded(backend, dtype, steps):
     codes[..., 0] = 8 + 1
     up, down = Stored(to_words(up_codes, 4), up_scales), Stored(to_words(codes, 4), scales)
     layer = Layer(Scheme(dtype=dtype), (None, up, down), {"hidden_act": "relu2"})
-    x, routing = np.ones((TOKENS, 64), "bfloat16"), np.zeros((TOKENS, 1), np.int32)
-    y = backend.moe(x, layer.experts, routing, np.ones((TOKENS, 1), np.float32))
+    x, routing = np.ones((tokens, 64), "bfloat16"), np.zeros((tokens, 1), np.int32)
+    y = backend.moe(x, layer.experts, routing, np.ones((tokens, 1), np.float32))
     assert_same_bits(y, np.full_like(x, (7 / steps) ** 2))
+
+
+@each_height
+@pytest.mark.parametrize("large_group", [0, 5, 11], ids=["before", "beside", "after"])
+def test_small_scales_keep_every_bit(backend, large_group, tokens):
+    """Each 16 rows of down have the pair above further below their largest scale, to 2^-20."""
+    powers = 2.0 ** -np.arange(21).repeat(16)
+    hidden, intermediate = len(powers), 384
+    up_codes = np.full((1, intermediate, hidden), 8, np.uint8)
+    up_codes[..., 0] = 8 + 1
+    up = Stored(to_words(up_codes, 4), np.ones((1, intermediate, 11), "bfloat16"))
+    codes = np.full((1, hidden, intermediate), 8, np.uint8)
+    codes[..., [4 * 32, 6 * 32]] = 8 + 7, 8 - 7
+    scales = powers[None, :, None].repeat(12, axis=2)
+    scales[..., [4, 6]] *= 2 - 1 / 128, 2 - 2 / 128
+    scales[..., large_group] = 1
+    down = Stored(to_words(codes, 4), scales.astype("bfloat16"))
+    layer = Layer(INT4, (None, up, down), {"hidden_act": "relu2"})
+    x, routing = np.ones((tokens, hidden), "bfloat16"), np.zeros((tokens, 1), np.int32)
+    y = backend.moe(x, layer.experts, routing, np.ones((tokens, 1), np.float32))
+    assert_same_bits(y, np.tile(7 / 128 * powers, (tokens, 1)).astype("bfloat16"))

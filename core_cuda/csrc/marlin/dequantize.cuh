@@ -63,6 +63,11 @@ __device__ __forceinline__ WeightFragment<T> make_fragment(Pair pair) {
   return {{pair(0), pair(1), pair(2), pair(3)}};
 }
 
+// The two 4-bit fields of a fragment's register `i`. Those of its second row lie 4 bits up.
+__device__ __forceinline__ uint32_t nibbles(uint32_t word, int i) {
+  return word >> 8 * (i / 2) & both(0xf << 4 * (i % 2));
+}
+
 // A byte at the bottom of a 16-bit float counts its smallest steps. So a mask makes a float of a
 // field, and one multiply-add brings it into range and takes off the zero point without rounding.
 template <class T, int Bits, bool ZeroPoints>
@@ -71,8 +76,8 @@ __device__ __forceinline__ WeightFragment<T> dequantize(Integer<Bits, ZeroPoints
   constexpr uint32_t kOffset = both(0x8000) | both_power_of_two<T>(Bits - 1 + kBottom<T> + kTop<T>);
   return make_fragment<T>([&](int i) {
     const int place = Bits == 4 ? 4 * (i % 2) : 0;
-    const uint32_t fields = Bits == 4 ? *words >> 8 * (i / 2) & both(0xf << place)
-                                      : __byte_perm(words[i / 2], 0, 0x4240 + 0x0101 * (i % 2));
+    const uint32_t fields =
+        Bits == 4 ? nibbles(*words, i) : __byte_perm(words[i / 2], 0, 0x4240 + 0x0101 * (i % 2));
     return fma_pair<T>(fields, both_power_of_two<T>(kTop<T> - place),
                        ZeroPoints ? ptx::repeat_half(terms, i % 2) : kOffset);
   });

@@ -9,7 +9,8 @@
 
 namespace twinmoe::marlin::hopper {
 
-template <int Strips>
+// `Target` is the exponent that a row's largest scale gets.
+template <int Strips, int Target = 12>
 class ScaleGains {
  public:
   using Pairs = Vector<uint32_t, Strips>;  // a value for each of a strip's two rows
@@ -30,21 +31,24 @@ class ScaleGains {
   template <class ScaleSums>
   __device__ __forceinline__ Pairs convert(const Pairs& scales, ScaleSums scale_sums) {
     Pairs halves = amplify(scales);
-    uint32_t carries = 0;  // out of a full exponent
+    uint32_t overflows = 0;
 #pragma unroll
-    for (const uint32_t pair : halves.at) carries |= (pair & both(0x7c00)) + both(0x400);
-    if (__ballot_sync(kWholeWarp, carries & both(0x8000))) [[unlikely]] {
+    for (const uint32_t pair : halves.at) overflows |= reaches(pair, kTop<Float16> + 1);
+    if (in_any_lane(overflows)) [[unlikely]] {
       lower(scales, scale_sums);
       halves = amplify(scales);
     }
     return halves;
   }
 
- private:
-  static constexpr int kTarget = 12;  // the exponent that a row's largest scale gets
+ protected:
+  // Sets the top bit of each float16 that has at least this exponent. The other bits mean nothing.
+  static __device__ uint32_t reaches(uint32_t pair, int exponent) {
+    return (pair & both(0x7c00)) + (both(0x8000) - both_power_of_two<Float16>(exponent));
+  }
 
-  __device__ float unit(int row) const {
-    return invert_power_of_two(widen_from<Bfloat16>(gains_.at, row));
+  static __device__ bool in_any_lane(uint32_t top_bits) {
+    return __ballot_sync(kWholeWarp, top_bits & both(0x8000));
   }
 
   __device__ __forceinline__ Pairs amplify(const Pairs& scales) const {
@@ -67,11 +71,16 @@ class ScaleGains {
       largest = __vmaxu2(largest, __shfl_xor_sync(kWholeWarp, largest, 1));
       largest = __vmaxu2(largest, __shfl_xor_sync(kWholeWarp, largest, 2));
       const uint32_t gains =
-          __vminu2(gains_[strip], both((2 * kTop<Bfloat16> + kTarget) << 7) - largest);
+          __vminu2(gains_[strip], both((2 * kTop<Bfloat16> + Target) << 7) - largest);
       scale_sums(strip, {widen_from<Bfloat16>(&gains, 0) * unit(2 * strip),
                          widen_from<Bfloat16>(&gains, 1) * unit(2 * strip + 1)});
       gains_[strip] = gains;
     }
+  }
+
+ private:
+  __device__ float unit(int row) const {
+    return invert_power_of_two(widen_from<Bfloat16>(gains_.at, row));
   }
 
   Pairs gains_;

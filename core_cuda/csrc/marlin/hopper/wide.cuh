@@ -1,11 +1,19 @@
 // The main loop beyond 16 tokens: wgmma on one chunk of fragments, while the next is dequantized.
 #pragma once
 
-#include "marlin/hopper/folding.cuh"
+#include "marlin/hopper/close_scales.cuh"
 #include "marlin/hopper/fp8_product.cuh"
 #include "marlin/hopper/rescaling.cuh"
 
 namespace twinmoe::marlin::hopper {
+
+// Low blocks of large experts hold the card at its power limit, so work saved is time saved. Their
+// loops use `CloseScales`, whose branch pays only where there are registers for long chunks, and
+// come in finer widths.
+template <class Ctx>
+constexpr bool is_frugal(int tokens) {
+  return Ctx::kFolded && !Ctx::kWide && tokens <= 64;
+}
 
 // Multiplies one tile, for its first `Octets` of tokens.
 template <class Ctx, int Octets, Scaling How, class ScaleType>
@@ -19,11 +27,13 @@ class TileProduct {
   static constexpr bool kApart = How == Scaling::kShortGroups;
   // Two strips then take turns, and one is rescaled while the other multiplies.
   static constexpr bool kInTurns = How == Scaling::kShortRescaling;
+  static constexpr bool kFrugal = is_frugal<Ctx>(Octets * kOctet);
   // What one wait covers. Few tokens need more, to hide its latency, and have the registers. MXFP4
   // lacks them even for two fragments in the full middle tile.
   static constexpr bool kCrowded =
       Ctx::Codec::kScales == Scales::kE8M0 && !Ctx::kWide && Octets == Ctx::kOctets;
-  static constexpr int kRoom = Octets * kOctet <= Ctx::kTokens * 2 / 5 ? 4 : kCrowded ? 1 : 2;
+  static constexpr bool kFew = kFrugal || Octets * kOctet <= Ctx::kTokens * 2 / 5;
+  static constexpr int kRoom = kFew ? 4 : kCrowded ? 1 : 2;
   static constexpr int kChunk = kApart || kInTurns ? span_of(How) : std::min(kFragments / 2, kRoom);
   static constexpr int kChunks = kFragments / kChunk;
 
@@ -81,12 +91,14 @@ class TileProduct {
         ptx::wait_for_wgmma<1>();
       }
       auto& fragments = fragments_[chunk % 2];
+      with_dequantizer([&](auto make) TWINMOE_INLINED {
 #pragma unroll
-      for (int i = first; i < first + kChunk; ++i) {
-        const uint32_t* words = &pieces[i / kPerPiece][i % kPerPiece * Ctx::kPieces];
-        fragments[i - first] = dequantize<T>(typename Ctx::Codec{}, words, terms[i]);
-        ptx::pin(fragments[i - first].words);
-      }
+        for (int i = first; i < first + kChunk; ++i) {
+          fragments[i - first] =
+              make(&pieces[i / kPerPiece][i % kPerPiece * Ctx::kPieces], terms[i]);
+          ptx::pin(fragments[i - first].words);
+        }
+      });
       if (kApart && chunk > 0) add_group(weights, chunk - 1);
 
       ptx::begin_wgmma();
@@ -96,6 +108,17 @@ class TileProduct {
     }
     kApart ? add_group(weights, kChunks - 1) : ptx::wait_for_wgmma<0>();
     ptx::arrive(context_.empty(stage));
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void with_dequantizer(Body body) const {
+    if constexpr (kFrugal) {
+      if (gains_.close()) [[likely]]
+        return body(CloseScales::dequantize_close);
+    }
+    body([](const uint32_t* words, uint32_t terms) {
+      return dequantize<T>(typename Ctx::Codec{}, words, terms);
+    });
   }
 
   __device__ __forceinline__ void start(int index, const WeightFragment<T>& fragment,
@@ -154,7 +177,7 @@ class TileProduct {
   WeightFragment<T> fragments_[2][kChunk];
   SumFragment unscaled_[Octets] = {};
   Rescaler<Ctx> rescaler_;
-  ScaleGains<Ctx::kStrips> gains_;
+  std::conditional_t<kFrugal, CloseScales, ScaleGains<Ctx::kStrips>> gains_;
 };
 
 // Runs a tile with the narrowest wgmma that holds `count` tokens.
@@ -164,10 +187,9 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrowest(const Ctx& con
                                                                   int count,
                                                                   typename Ctx::Sums& sums) {
   if constexpr (Tokens > kWideTileStep) {
-    if (count <= Tokens - kWideTileStep) {
-      return multiply_narrowest<How, ScaleType, Tokens - kWideTileStep>(context, position, steps,
-                                                                        count, sums);
-    }
+    constexpr int kNext = Tokens - (is_frugal<Ctx>(Tokens) ? kOctet : kWideTileStep);
+    if (count <= kNext)
+      return multiply_narrowest<How, ScaleType, kNext>(context, position, steps, count, sums);
   }
   if constexpr (Ctx::kFp8Cores) {
     return Fp8Product<Ctx, Tokens / kOctet>(context, sums).run(position, steps);

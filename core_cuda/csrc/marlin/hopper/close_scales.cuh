@@ -1,0 +1,62 @@
+// Folds int4's scales with one multiply-add for each pair of codes, where `dequantize` takes two.
+//
+// A masked field counts float16's smallest steps, so its product with a scale is exact only if that
+// is a whole number. All are that lie within 2^-7 of their row's largest. A warp that meets another
+// goes over to `dequantize` for the rest of its tile.
+#pragma once
+
+#include "marlin/hopper/folding.cuh"
+
+namespace twinmoe::marlin::hopper {
+
+// Takes the place of one strip's `ScaleGains`.
+class CloseScales : ScaleGains<1, 14> {
+ public:
+  // Whether all scales so far were close enough for `dequantize_close`.
+  __device__ bool close() const { return close_; }
+
+  static __device__ __forceinline__ WeightFragment<Float16> dequantize_close(const uint32_t* word,
+                                                                             uint32_t scales) {
+    const uint32_t zeros = both(0x8000) | Int4::kZero | Int4::kZero << 4 << 16;  // as fields
+    const uint32_t offsets = multiply_pair<Float16>(scales, zeros);
+    return make_fragment<Float16>([&](int i) {
+      return fma_pair<Float16>(nibbles(*word, i), ptx::repeat_half(scales, i % 2),
+                               ptx::repeat_half(offsets, i % 2));
+    });
+  }
+
+  __device__ __forceinline__ RowScales units() const {
+    return enlarged(ScaleGains::units(), close_);
+  }
+
+  template <class ScaleSums>
+  __device__ __forceinline__ Pairs convert(const Pairs& scales, ScaleSums scale_sums) {
+    Pairs halves = amplify(scales);
+    if (in_any_lane(reaches(halves[0], kTop<Float16> + 1) | too_small(halves))) [[unlikely]] {
+      RowScales ratios;
+      lower(scales, [&](int, RowScales by) { ratios = by; });
+      halves = amplify(scales);
+      const bool goes_over = in_any_lane(too_small(halves));
+      scale_sums(0, enlarged(ratios, goes_over));
+      close_ &= !goes_over;
+    }
+    return halves;
+  }
+
+ private:
+  static constexpr int kWhole = 7;  // the exponent from which bfloat16's bits make a whole number
+
+  __device__ uint32_t too_small(const Pairs& halves) const {
+    return close_ ? ~reaches(halves[0], kWhole) : 0;
+  }
+
+  // By as much as the two rows' weights from `dequantize` exceed those from here.
+  static __device__ RowScales enlarged(RowScales rows, bool wanted) {
+    constexpr int kFirst = 1 << kTop<Float16>, kSecond = kFirst >> 4;
+    return {rows[0] * (wanted ? kFirst : 1.f), rows[1] * (wanted ? kSecond : 1.f)};
+  }
+
+  bool close_ = true;
+};
+
+}  // namespace twinmoe::marlin::hopper
