@@ -93,8 +93,10 @@ def test_folded_scales(backend, hidden):
         layer.check(backend, *layer.inputs(50, 2, dtype))
 
 
-def test_low_folded_blocks(backend):
-    test_scale_ranges.test_every_width_of_low_blocks(backend, "late and small")
+@each_dtype
+@pytest.mark.parametrize("scheme", test_scale_ranges.FINE_WIDTHS, ids=str)
+def test_low_blocks(backend, scheme, dtype):
+    test_scale_ranges.test_every_width_of_low_blocks(backend, scheme, dtype)
 
 
 @each_dtype

@@ -60,7 +60,7 @@ constexpr Tile fp8_tile(Scales scales) {
   return {
       .tokens = scales == Scales::kE8M0 ? 112 : 128, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
-constexpr int kWideTileStep = 16;  // between the widths that their main loops are compiled for
+constexpr int kWideTileStep = 16;  // between most widths that their main loops are compiled for
 constexpr int kMaxShortGroupTokens = 64;  // in the middle tile, with a second set of sums
 
 // These formats have kernels for short groups alone, with more main loops, and one in the wide tile

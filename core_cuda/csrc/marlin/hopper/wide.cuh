@@ -7,11 +7,9 @@
 
 namespace twinmoe::marlin::hopper {
 
-// Low blocks of large experts hold the card at its power limit, so work saved is time saved. Their
-// loops use `CloseScales`, whose branch pays only where there are registers for long chunks, and
-// come in finer widths.
+// The branch of `CloseScales` pays only where there are registers for long chunks.
 template <class Ctx>
-constexpr bool is_frugal(int tokens) {
+constexpr bool takes_close_scales(int tokens) {
   return Ctx::kFolded && !Ctx::kWide && tokens <= 64;
 }
 
@@ -27,12 +25,12 @@ class TileProduct {
   static constexpr bool kApart = How == Scaling::kShortGroups;
   // Two strips then take turns, and one is rescaled while the other multiplies.
   static constexpr bool kInTurns = How == Scaling::kShortRescaling;
-  static constexpr bool kFrugal = is_frugal<Ctx>(Octets * kOctet);
+  static constexpr bool kClose = takes_close_scales<Ctx>(Octets * kOctet);
   // What one wait covers. Few tokens need more, to hide its latency, and have the registers. MXFP4
   // lacks them even for two fragments in the full middle tile.
   static constexpr bool kCrowded =
       Ctx::Codec::kScales == Scales::kE8M0 && !Ctx::kWide && Octets == Ctx::kOctets;
-  static constexpr bool kFew = kFrugal || Octets * kOctet <= Ctx::kTokens * 2 / 5;
+  static constexpr bool kFew = kClose || Octets * kOctet <= Ctx::kTokens * 2 / 5;
   static constexpr int kRoom = kFew ? 4 : kCrowded ? 1 : 2;
   static constexpr int kChunk = kApart || kInTurns ? span_of(How) : std::min(kFragments / 2, kRoom);
   static constexpr int kChunks = kFragments / kChunk;
@@ -112,7 +110,7 @@ class TileProduct {
 
   template <class Body>
   __device__ __forceinline__ void with_dequantizer(Body body) const {
-    if constexpr (kFrugal) {
+    if constexpr (kClose) {
       if (gains_.close()) [[likely]]
         return body(CloseScales::dequantize_close);
     }
@@ -177,7 +175,7 @@ class TileProduct {
   WeightFragment<T> fragments_[2][kChunk];
   SumFragment unscaled_[Octets] = {};
   Rescaler<Ctx> rescaler_;
-  std::conditional_t<kFrugal, CloseScales, ScaleGains<Ctx::kStrips>> gains_;
+  std::conditional_t<kClose, CloseScales, ScaleGains<Ctx::kStrips>> gains_;
 };
 
 // Runs a tile with the narrowest wgmma that holds `count` tokens.
@@ -187,7 +185,9 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrowest(const Ctx& con
                                                                   int count,
                                                                   typename Ctx::Sums& sums) {
   if constexpr (Tokens > kWideTileStep) {
-    constexpr int kNext = Tokens - (is_frugal<Ctx>(Tokens) ? kOctet : kWideTileStep);
+    // Low blocks with short groups hold the card at its power limit, and gain from finer widths.
+    constexpr bool kFine = takes_close_scales<Ctx>(Tokens) || std::is_same_v<ScaleType, Float16>;
+    constexpr int kNext = Tokens - (kFine ? kOctet : kWideTileStep);
     if (count <= kNext)
       return multiply_narrowest<How, ScaleType, kNext>(context, position, steps, count, sums);
   }
