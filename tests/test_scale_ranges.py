@@ -101,6 +101,12 @@ def test_rows_longer_than_registers_hold(backend, hidden, intermediate):
     layer.check(backend, x, ids, weights)
 
 
+def run_on_ones(backend, scheme, up, down, tokens):
+    experts = Layer(scheme, (None, up, down), {"hidden_act": "relu2"}).experts
+    x, routing = np.ones((tokens, experts.hidden_size), "bfloat16"), np.zeros((tokens, 1), np.int32)
+    return backend.moe(x, experts, routing, np.ones((tokens, 1), np.float32))
+
+
 @each_height
 @pytest.mark.parametrize(("dtype", "steps"), [("bfloat16", 128), ("float16", 1024)])
 def test_no_weight_is_rounded(backend, dtype, steps, tokens):
@@ -110,10 +116,8 @@ def test_no_weight_is_rounded(backend, dtype, steps, tokens):
     up_codes[..., [0, 32]], up_scales[...] = (8 + 7, 8 - 7), (2 - 1 / steps, 2 - 2 / steps)
     codes[..., 0] = 8 + 1
     up, down = Stored(to_words(up_codes, 4), up_scales), Stored(to_words(codes, 4), scales)
-    layer = Layer(Scheme(dtype=dtype), (None, up, down), {"hidden_act": "relu2"})
-    x, routing = np.ones((tokens, 64), "bfloat16"), np.zeros((tokens, 1), np.int32)
-    y = backend.moe(x, layer.experts, routing, np.ones((tokens, 1), np.float32))
-    assert_same_bits(y, np.full_like(x, (7 / steps) ** 2))
+    y = run_on_ones(backend, Scheme(dtype=dtype), up, down, tokens)
+    assert_same_bits(y, np.full((tokens, 64), (7 / steps) ** 2, "bfloat16"))
 
 
 @each_height
@@ -131,7 +135,5 @@ def test_small_scales_keep_every_bit(backend, large_group, tokens):
     scales[..., [4, 6]] *= 2 - 1 / 128, 2 - 2 / 128
     scales[..., large_group] = 1
     down = Stored(to_words(codes, 4), scales.astype("bfloat16"))
-    layer = Layer(INT4, (None, up, down), {"hidden_act": "relu2"})
-    x, routing = np.ones((tokens, hidden), "bfloat16"), np.zeros((tokens, 1), np.int32)
-    y = backend.moe(x, layer.experts, routing, np.ones((tokens, 1), np.float32))
+    y = run_on_ones(backend, INT4, up, down, tokens)
     assert_same_bits(y, np.tile(7 / 128 * powers, (tokens, 1)).astype("bfloat16"))

@@ -1,7 +1,7 @@
 // Folds int4's scales with one multiply-add for each pair of codes, where `dequantize` takes two.
 //
 // A masked field counts float16's smallest steps, so its product with a scale is exact only if that
-// is a whole number. All are that lie within 2^-7 of their row's largest. A warp that meets another
+// is a whole number, as any is down to 2^-7 of its row's largest. A warp that meets a smaller one
 // goes over to `dequantize` for the rest of its tile.
 #pragma once
 
@@ -29,6 +29,7 @@ class CloseScales : ScaleGains<1, 14> {
     return enlarged(ScaleGains::units(), close_);
   }
 
+  // Not built on `ScaleGains::convert`, so that a step takes one vote and a loop one `scale_sums`.
   template <class ScaleSums>
   __device__ __forceinline__ Pairs convert(const Pairs& scales, ScaleSums scale_sums) {
     Pairs halves = amplify(scales);
