@@ -54,10 +54,12 @@ KERNELS = [
 ]
 
 # How many tokens each of ten experts gets. Their mean chooses the tile (csrc/marlin/heuristics.h),
-# and some overflow it. The last two tiles have a code path for each multiple of 16 rows up to 176.
+# and some overflow it. The slim tile has a code path for each multiple of 8 rows, and the last two
+# for each multiple of 16 up to 176.
 LOADS = {
     "narrow": (1, 8, 9, 0, 3, 0, 0, 0, 0, 2),
     "medium": (1, 8, 9, 16, 17, 0, 3, 0, 0, 6),
+    "slim": (1, 16, 17, 25, 40, 41, 56, 57, 65, 0),
     "wide": (1, 17, 48, 49, 0, 80, 81, 112, 113, 130),
     "widest": (16, 32, 48, 64, 80, 96, 97, 145, 176, 257),
 }

@@ -17,6 +17,7 @@ import test_packing
 import test_quantized_activations
 import test_routing_inputs
 import test_scale_ranges
+import test_slim_tile
 import test_stages
 from fused_ranks import FusedRanks
 from harness import FLOAT_DTYPES, HOST, assert_close, assert_same_bits, each_dtype
@@ -54,7 +55,7 @@ def test_every_tile(backend, scheme, dtype):
         layer.check(backend, *layer.loaded_inputs(load, dtype))
     layer.check(backend, *layer.loaded_inputs(LOADS["medium"], dtype), batch_invariant=True)
     layer = random_layer(3, 144, 80, scheme, bias=other)
-    for tokens in 5, 14, 40:
+    for tokens in 5, 14, 40, 100:
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
@@ -83,20 +84,29 @@ def test_options(backend, options):
             layer.check(backend, *layer.inputs(tokens, 2, dtype), batch_invariant=batch_invariant)
 
 
+@each_dtype
 @pytest.mark.parametrize("hidden", [144, 2064])
-def test_folded_scales(backend, hidden):
+def test_folded_scales(backend, hidden, dtype):
     layer = random_layer(2, hidden, 80, act_order="all")
-    for tokens, dtype in (50, "bfloat16"), (50, "float16"), (130, "bfloat16"), (130, "float16"):
+    for tokens in 50, 70, 130:
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
     layer = random_layer(2, hidden, 80, hidden_act="gelu")
-    for dtype in "bfloat16", "float16":
-        layer.check(backend, *layer.inputs(50, 2, dtype))
+    for tokens in 50, 70:
+        layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
 @each_dtype
-@pytest.mark.parametrize("scheme", test_scale_ranges.FINE_WIDTHS, ids=str)
-def test_low_blocks(backend, scheme, dtype):
-    test_scale_ranges.test_every_width_of_low_blocks(backend, scheme, dtype)
+def test_close_scales(backend, dtype):
+    test_scale_ranges.test_every_width_of_close_scales(backend, dtype)
+    test_slim_tile.test_every_width_with_folded_scales(backend, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", test_slim_tile.SCHEMES, ids=str)
+def test_slim_tile_kernels(backend, scheme, dtype):
+    test_slim_tile.test_every_width(backend, scheme, dtype)
+    layer = random_layer(2, 2064, 80, scheme, bias="float32")
+    layer.check(backend, *layer.inputs(20, 2, dtype))
 
 
 @each_dtype

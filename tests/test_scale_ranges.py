@@ -19,7 +19,6 @@ TOKENS = 70
 FEWER = 50  # blocks this low have their own way to fold scales that lie close together
 each_height = pytest.mark.parametrize("tokens", [FEWER, TOKENS])
 SCHEMES = [INT4, Scheme("int4", 64), Scheme("int4", 128), Scheme("int4_asym", 32), INT4_ASYM]
-FINE_WIDTHS = [INT4, Scheme("int4", 32, "float16"), INT4_ASYM]  # their loops are 8 rows apart
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 
 
@@ -59,11 +58,10 @@ def test_uneven_scales(backend, scheme, change, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("scheme", FINE_WIDTHS, ids=str)
-def test_every_width_of_low_blocks(backend, scheme, dtype):
+def test_every_width_of_close_scales(backend, dtype):
+    """In the middle tile, whose low blocks have the slim one's widths."""
     load = 16, 17, 24, 25, 32, 33, 40, 41, 48, 49, 56, 57, 64, 65, 160
-    layer = random_layer(len(load), 384, 256, scheme)
-    layer = with_scales(layer, late_small) if scheme == INT4 else layer
+    layer = with_scales(random_layer(len(load), 384, 256), late_small)
     layer.check(backend, *layer.loaded_inputs(load, dtype))
 
 

@@ -22,6 +22,18 @@ void launch_smallest(const gpu::Launcher& launcher, const Gemm& gemm) {
   hopper::launch<hopper::Context<T, Codec, Shape, Takes>>(launcher, gemm);
 }
 
+template <class T, class Codec, Tile Shape>
+void launch_by_groups(const gpu::Launcher& launcher, const Gemm& gemm) {
+  using enum hopper::Groups;
+  constexpr bool kByGroups = kOftenShortGroups<Codec> && !Shape.narrow();
+  // The slim tile takes all the short groups that the middle one could.
+  if constexpr (kByGroups && (Shape.slim() || Shape.wide())) {
+    if (gemm.projection.matrix.short_groups())
+      return launch_smallest<T, Codec, Shape, kShort>(launcher, gemm);
+  }
+  launch_smallest<T, Codec, Shape, kByGroups ? kLong : kAny>(launcher, gemm);
+}
+
 template <class T, class Codec>
 void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
   if constexpr (kOnFp8Cores<Codec>) {
@@ -33,16 +45,11 @@ void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
   if constexpr (hopper::is_compiled<T, Codec>(kLowTile)) {
     if (tile.low()) return launch_smallest<T, Codec, kLowTile>(launcher, gemm);
   }
-  hopper::with_tile<T, Codec>(tile, [&]<Tile Shape>() {
-    using enum hopper::Groups;
-    if constexpr (!kOftenShortGroups<Codec> || Shape.narrow()) {
-      launch_smallest<T, Codec, Shape>(launcher, gemm);
-    } else if (gemm.projection.matrix.short_groups()) {
-      launch_smallest<T, Codec, Shape, kShort>(launcher, gemm);
-    } else {
-      launch_smallest<T, Codec, Shape, kLong>(launcher, gemm);
-    }
-  });
+  if constexpr (hopper::is_compiled<T, Codec>(kSlimTile)) {
+    if (tile.slim()) return launch_by_groups<T, Codec, kSlimTile>(launcher, gemm);
+  }
+  hopper::with_tile<T, Codec>(
+      tile, [&]<Tile Shape>() { launch_by_groups<T, Codec, Shape>(launcher, gemm); });
 }
 
 }  // namespace twinmoe::marlin

@@ -106,6 +106,7 @@ struct Heights {
   int most;                         // rows of a block
   int middle = kMiddleTile.tokens;  // likewise, in the middle tile
   int middle_mean = 97;             // rows of an expert that suit that: 97 + 1.5 * sqrt(97) <= 112
+  int slim = 0;                     // rows of a block in the slim tile, if there is one
 };
 
 inline Heights heights_of(const LayerProblem& problem) {
@@ -115,6 +116,7 @@ inline Heights heights_of(const LayerProblem& problem) {
   with_half_type(problem.dtype, [&]<class T>(T) {
     with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
       heights.wide = wide_tile(Codec::kBits), heights.most = heights.wide.tokens;
+      if (kHasSlimTile<Codec> && !problem.fused) heights.slim = kSlimTile.tokens;
       if (!scales_sums<T, Codec>() || !short_groups || folds_scales(problem)) return;
       // The wide tile then rescales. That gives other bits, and pays once half the blocks overflow.
       heights.middle = kMaxShortGroupTokens, heights.middle_mean = heights.middle - 1;
@@ -146,7 +148,9 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   const bool folds = folds_scales(problem);
   const Heights heights = heights_of(problem);
   const auto holding = [&](int capacity, bool splits) -> TileChoice {
-    const Tile tile = capacity <= heights.middle ? kMiddleTile : heights.wide;
+    const Tile tile = capacity <= heights.slim     ? kSlimTile
+                      : capacity <= heights.middle ? kMiddleTile
+                                                   : heights.wide;
     return {.tile = tile, .blocks = {capacity, kWideTileStep}, .splits = splits, .folds = folds};
   };
   if (problem.grouped()) {
@@ -154,8 +158,10 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
     const bool two_in_either =
         likely_rows(problem, 0.25f) > heights.most && rows <= 2 * heights.middle;
     const bool middle = likely_rows(problem, 0) < heights.middle_mean + 1 || two_in_either;
-    return holding(std::min(roomy, middle ? heights.middle : heights.most),
-                   !problem.batch_invariant);
+    // The slim one is faster still, but is kept for layers that will hardly overflow it.
+    const bool slim = likely_rows(problem, 3) <= heights.slim;
+    const int most = slim ? heights.slim : middle ? heights.middle : heights.most;
+    return holding(std::min(roomy, most), !problem.batch_invariant);
   }
 
   // A dense layer may have few tiles, and then does better with lower blocks.

@@ -15,9 +15,10 @@ struct Tile {
 
   constexpr bool low() const { return tokens == 8; }
   constexpr bool narrow() const { return tokens <= 16; }
-  constexpr bool wide() const { return strips > 1; }  // of Hopper's
-  // On Hopper, the squares that a step takes.
-  constexpr int depth(int bits) const { return narrow() ? 16 / bits : bits < 16 ? 2 : 1; }
+  // These three are for Hopper's tiles. `depth` is the squares that a step takes.
+  constexpr bool slim() const { return tokens == 64; }
+  constexpr bool wide() const { return strips > 1; }
+  constexpr int depth(int bits) const { return narrow() || slim() ? 16 / bits : bits < 16 ? 2 : 1; }
   constexpr int rows() const { return warps * strips * kFragment; }
 };
 
@@ -51,6 +52,10 @@ constexpr Tile kNarrowTile{.tokens = 16, .strips = 1, .warps = 4, .blocks_per_sm
 // For blocks of 8 rows. It alone groups small batches itself.
 constexpr Tile kLowTile{.tokens = 8, .strips = 1, .warps = 4, .blocks_per_sm = 4};
 constexpr Tile kMiddleTile{.tokens = 112, .strips = 1, .warps = 16, .blocks_per_sm = 1};
+// Low blocks of 4-bit codes leave room for steps twice as long, and so half the waits and copies.
+constexpr Tile kSlimTile{.tokens = 64, .strips = 1, .warps = 16, .blocks_per_sm = 1};
+template <class Codec>
+constexpr bool kHasSlimTile = Codec::kBits == 4;
 constexpr Tile wide_tile(int bits) {
   return {.tokens = bits == 8 ? 160 : 176, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
@@ -61,7 +66,7 @@ constexpr Tile fp8_tile(Scales scales) {
       .tokens = scales == Scales::kE8M0 ? 112 : 128, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
 constexpr int kWideTileStep = 16;  // between most widths that their main loops are compiled for
-constexpr int kMaxShortGroupTokens = 64;  // in the middle tile, with a second set of sums
+constexpr int kMaxShortGroupTokens = kSlimTile.tokens;  // that leave room for a second set of sums
 
 // These formats have kernels for short groups alone, with more main loops, and one in the wide tile
 // among them. Elsewhere, and in the fused kernel, short groups are too rare to be worth those.

@@ -21,24 +21,24 @@ __device__ __forceinline__ int run_tasks(const Ctx& worker) {
     typename Ctx::Note& note = worker.task(index);
     const int count = uniform(note.tile.block.count);
     if (count == 0) return uniform(note.answered);
-    const int gemm = uniform(note.gemm), steps = uniform(note.tile.steps);
+    const int gemm = uniform(note.gemm), legs = uniform(note.tile.legs);
     Ctx context(worker, gemm);
     context.lane = ptx::read_lane();  // see hopper::consume
-    if (steps == 0) {
+    if (legs == 0) {
       ptx::arrive(worker.empty(position.stage));
       position.advance(worker.layout().stages);
       const RowBlock block{uniform(note.tile.block.expert), uniform(note.tile.block.first), count};
       Chore(context, gemm).run(block, uniform(note.tile.row_tile));
     } else {
       typename Ctx::Sums sums = {};
-      const auto units = hopper::multiply_tile(context, position, steps, count, sums);
+      const auto units = hopper::multiply_tile(context, position, legs, count, sums);
       context.lane = ptx::read_lane();
       marlin::finish_tile(context, note.tile.block, note.tile.row_tile,
                           {note.row_weights, note.tile.global_scales[0], 2, note.outputs}, sums,
                           units);
     }
     // Nothing here waits for an answer, so those are released all at once, at the end.
-    const bool answers = note.gemm == 1 && note.tile.steps > 0;
+    const bool answers = note.gemm == 1 && note.tile.legs > 0;
     __syncwarp();  // one lane releases for all
     if (!answers && context.lane == 0)
       ptx::release_add(worker.problem().scratch.progress[note.block], 1);

@@ -13,7 +13,7 @@ constexpr int kMaxStages = 12;
 struct alignas(16) Note {
   RowBlock block;  // of no rows, after the last tile
   int row_tile;
-  int steps;
+  int legs;  // see `Context::kLegs`
   Sharers sharers;
   float global_scales[2][2];  // multipliers, then divisors
 
@@ -109,6 +109,8 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr int kLoaderThreads = kLoaderWarps * kLanes;
   static constexpr int kThreads = Base::kWarps * kLanes + kLoaderThreads;
   static constexpr int kDepth = Shape.depth(Codec::kBits);  // squares
+  // Steps are multiplied in legs. The slim tile's have two, each like a step of the middle tile.
+  static constexpr int kLegs = Shape.slim() ? 2 : 1, kLegDepth = kDepth / kLegs;
   static constexpr int kCodeBytes = kDepth * sizeof(typename Base::Codes);
   static constexpr bool kFp8Cores = kOnFp8Cores<Codec>;
   // Inputs lie as [octet][atom][token: 8][chunk: 8], under wgmma's 128-byte swizzle. An atom is a

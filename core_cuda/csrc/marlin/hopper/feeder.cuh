@@ -13,7 +13,10 @@ __device__ __forceinline__ void write_note(const Ctx& context, const Grouping& g
   if (thread == 0) {
     note.block = block;
     note.row_tile = run.row_tile;
-    note.steps = run.end - run.begin;
+    note.legs = (run.end - run.begin) * Ctx::kLegs;
+    // A leg of padding alone is left out, as the middle tile's shorter steps leave it.
+    if (Ctx::kLegs > 1 && run.end * Ctx::kDepth - Ctx::kLegDepth >= context.matrix().squares())
+      --note.legs;
     note.sharers = run.sharers;
   }
 #pragma unroll

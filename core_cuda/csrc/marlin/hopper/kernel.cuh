@@ -30,7 +30,7 @@ __device__ __forceinline__ void consume(Ctx context) {
     // What the main loop derives from the lane must not hold registers in the epilogue, or the
     // other way round.
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
-    auto units = multiply_tile(context, position, uniform(context.note(index).steps), count, sums);
+    auto units = multiply_tile(context, position, uniform(context.note(index).legs), count, sums);
     if (!Ctx::kNarrow) context.lane = ptx::read_lane();
     if (overlap.wait == Overlap::kForOutputs) ptx::wait_for_previous_kernel();
     Note& note = context.note(index);

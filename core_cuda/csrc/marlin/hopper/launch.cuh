@@ -8,15 +8,15 @@ namespace twinmoe::marlin::hopper {
 
 template <class T, class Codec>
 constexpr bool is_compiled(Tile tile) {
-  if (kOnFp8Cores<Codec>) return false;
+  if (kOnFp8Cores<Codec> || (tile.slim() && !kHasSlimTile<Codec>)) return false;
   if (std::is_same_v<Codec, FoldedInt4>) return !tile.narrow();
   if (Codec::kScales == Scales::kNone) return std::is_same_v<Codec, Unquantized<T>>;
-  // E8M0's groups are short, and stop at the middle tile.
+  // E8M0's groups are short, and stop at the slim tile.
   const bool only_short = Codec::kScales == Scales::kE8M0 && scales_sums<T, Codec>();
-  return !only_short || !tile.wide();
+  return !only_short || tile.tokens <= kMaxShortGroupTokens;
 }
 
-// Calls `body<Shape>()` with the compiled shape that is `chosen`.
+// Calls `body<Shape>()` with the shape that is `chosen`, among those that the fused kernel has too.
 template <class T, class Codec, class Body>
 void with_tile(Tile chosen, Body body) {
   const auto offer = [&]<Tile Shape>() {

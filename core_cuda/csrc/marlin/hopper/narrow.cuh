@@ -40,7 +40,7 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrow(const Ctx& contex
     uint32_t inputs[Octets][4];
     SumFragment unscaled[Octets];
 #pragma unroll
-    for (int i = 0; i < Weights::kDeep; ++i) {
+    for (int i = 0; i < Weights::kAlong; ++i) {
 #pragma unroll
       for (int octet = 0; octet < Octets && i % 2 == 0; ++octet) {
         ptx::load_matrices(inputs[octet], row + octet * Ctx::kOctetBytes + i / 4 * Ctx::kAtomBytes +
@@ -54,7 +54,7 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrow(const Ctx& contex
       if (How == Scaling::kRescaling && i % kSpan == 0) {
         const float next = weights.scale(rescaler.own_row(context), i);
         const bool present =
-            i == 0 || (step * Weights::kDeep + i) * kFragment < context.matrix().columns;
+            i == 0 || (step * Weights::kAlong + i) * kFragment < context.matrix().columns;
         rescaler.advance(present ? next : rescaler.unit());
         const RowScales ratios = rescaler.ratios(0);
 #pragma unroll

@@ -21,20 +21,22 @@ __device__ __forceinline__ void add_scaled(SumFragment& total, const SumFragment
     total.values[i] = fmaf(unscaled.values[i], scales[i / 2], total.values[i]);
 }
 
-// A lane's share of a stage's weights. Fragments are counted along the inputs.
+// A lane's share of one leg of a stage's weights. Fragments are counted along its inputs.
 template <class Ctx>
 class StageWeights {
   using Codec = typename Ctx::Codec;
 
  public:
-  static constexpr int kDeep = Ctx::kDepth * kSquare / kFragment;  // a strip's fragments in a step
-  static constexpr int kPerPiece = 4 / Ctx::kPieces;               // fragments
+  static constexpr int kAlong = Ctx::kLegDepth * kSquare / kFragment;  // a strip's fragments
+  static constexpr int kPerPiece = 4 / Ctx::kPieces;                   // fragments
 
-  __device__ StageWeights(const Ctx& context, int stage)
-      : context_(context), panel_(context.weights(stage, context.panel_in_tile())) {}
+  __device__ StageWeights(const Ctx& context, int stage, int leg = 0)
+      : context_(context),
+        panel_(context.weights(stage, context.panel_in_tile())),
+        before_(leg * kAlong) {}
 
   __device__ __forceinline__ typename Ctx::Chunk piece(int strip, int index) const {
-    const int square = index / Ctx::kPieces;
+    const int square = (before_ / kPerPiece + index) / Ctx::kPieces;
     const int pieces = (square * kStripsPerPanel + strip) * Ctx::kPieces + index % Ctx::kPieces;
     return reinterpret_cast<const typename Ctx::Chunk*>(
         panel_)[pieces * kLanes + context_.first_chunk()];
@@ -44,7 +46,8 @@ class StageWeights {
   // scales.
   template <class Convert>
   __device__ __forceinline__ void fold_scales(Convert convert) {
-    const unsigned line = unsigned(context_.lane) % 4 * 32 >> context_.matrix().group_shift;
+    const unsigned line =
+        slice(unsigned(context_.lane) % 4 * 2) * 32 >> context_.matrix().group_shift;
     const char* scales = panel_ + Ctx::kCodeBytes + (line * kSquare + context_.row_in_panel()) * 2;
     folded_ = convert(*reinterpret_cast<const decltype(folded_)*>(scales));
   }
@@ -59,12 +62,12 @@ class StageWeights {
     if constexpr (Codec::kScales == Scales::kE4M3) {
       // Four lanes have the same rows, so each converts one scale of the square's four.
       if (fragment % 4 == 0)
-        read(Ctx::kCodeBytes + (fragment + unsigned(context_.lane) % 4) * kSquare);
+        read(Ctx::kCodeBytes + (before_ + fragment + unsigned(context_.lane) % 4) * kSquare);
       return __shfl_sync(kWholeWarp, terms, fragment % 4, 4);
     } else if constexpr (Ctx::kFolded) {
       if (fragment % 2 == 0) terms = __shfl_sync(kWholeWarp, folded_[strip], fragment / 2, 4);
     } else if constexpr (Codec::kZeroPoints) {
-      if (fragment % Span == 0) read(context_.arguments.zero_lines[fragment / 2]);
+      if (fragment % Span == 0) read(context_.arguments.zero_lines[slice(fragment)]);
     } else if constexpr (Codec::kScales == Scales::kE8M0) {
       if (fragment % 2 == 0) read(e8m0_line(fragment));
     }
@@ -80,15 +83,15 @@ class StageWeights {
 
   // The zero points of a strip's two rows, a byte each.
   __device__ __forceinline__ uint32_t zeros(int strip, int fragment) const {
-    return bytes(strip, context_.arguments.zero_lines[fragment / 2]);
+    return bytes(strip, context_.arguments.zero_lines[slice(fragment)]);
   }
 
   // The float scale of one of the lane's rows, without a branch on its dtype.
   __device__ __forceinline__ float scale(int row, int fragment) const {
     const Arguments& arguments = context_.arguments;
     const unsigned offset = (context_.row_in_panel() + row) * arguments.scale_bytes;
-    const uint32_t word = *reinterpret_cast<const uint32_t*>(panel_ + (offset & ~3u) +
-                                                             arguments.scale_lines[fragment / 2]);
+    const uint32_t word = *reinterpret_cast<const uint32_t*>(
+        panel_ + (offset & ~3u) + arguments.scale_lines[slice(fragment)]);
     const uint32_t top = __byte_perm(word, 0,
                                      arguments.scale_bytes == 4 ? 0x3210
                                      : row % 2                  ? 0x3244
@@ -105,7 +108,7 @@ class StageWeights {
     } else if constexpr (std::is_void_v<Type>) {
       return {scale(2 * strip, fragment), scale(2 * strip + 1, fragment)};
     } else {
-      const char* line = panel_ + context_.arguments.scale_lines[fragment / 2];
+      const char* line = panel_ + context_.arguments.scale_lines[slice(fragment)];
       RowScales wide;
       load_widened(wide.at,
                    reinterpret_cast<const Type*>(line) + context_.row_in_panel() + 2 * strip);
@@ -114,7 +117,11 @@ class StageWeights {
   }
 
  private:
-  static __device__ int e8m0_line(int fragment) { return Ctx::kCodeBytes + fragment / 2 * kSquare; }
+  // Which 32 inputs of the step a fragment lies in.
+  __device__ unsigned slice(unsigned fragment) const { return before_ / 2 + fragment / 2; }
+  __device__ int e8m0_line(int fragment) const {
+    return Ctx::kCodeBytes + slice(fragment) * kSquare;
+  }
 
   // A byte for each of the strip's two rows, from the line at `offset`.
   __device__ __forceinline__ uint32_t bytes(int strip, int offset) const {
@@ -124,6 +131,7 @@ class StageWeights {
 
   const Ctx& context_;
   const char* panel_;
+  int before_;  // fragments of the step's earlier leg
   uint32_t terms_[Ctx::kStrips] = {};
   Vector<uint32_t, Ctx::kStrips> folded_;
 };

@@ -20,8 +20,8 @@ class TileProduct {
   using T = typename Ctx::Operand;
 
   static constexpr auto kOperands = kIsBfloat16<T> ? ptx::Operands::kBf16 : ptx::Operands::kF16;
-  static constexpr int kDeep = Weights::kDeep, kPerPiece = Weights::kPerPiece;
-  static constexpr int kFragments = Ctx::kStrips * kDeep;
+  static constexpr int kAlong = Weights::kAlong, kPerPiece = Weights::kPerPiece;
+  static constexpr int kFragments = Ctx::kStrips * kAlong;
   static constexpr bool kApart = How == Scaling::kShortGroups;
   // Two strips then take turns, and one is rescaled while the other multiplies.
   static constexpr bool kInTurns = How == Scaling::kShortRescaling;
@@ -30,23 +30,27 @@ class TileProduct {
   // lacks them even for two fragments in the full middle tile.
   static constexpr bool kCrowded =
       Ctx::Codec::kScales == Scales::kE8M0 && !Ctx::kWide && Octets == Ctx::kOctets;
-  static constexpr bool kFew = kClose || Octets * kOctet <= Ctx::kTokens * 2 / 5;
+  static constexpr bool kFew = kClose || Ctx::kLegs > 1 || Octets* kOctet <= Ctx::kTokens * 2 / 5;
   static constexpr int kRoom = kFew ? 4 : kCrowded ? 1 : 2;
   static constexpr int kChunk = kApart || kInTurns ? span_of(How) : std::min(kFragments / 2, kRoom);
   static constexpr int kChunks = kFragments / kChunk;
+  // Of unscaled sums. With two, a group is added while the next multiplies.
+  static constexpr int kSets = kApart && Ctx::kLegs > 1 && Octets <= 6 ? 2 : 1;
 
  public:
   __device__ TileProduct(const Ctx& context, typename Ctx::Sums& sums)
       : context_(context), sums_(sums) {}
 
-  __device__ __forceinline__ typename Ctx::Units run(RingPosition& position, int steps) {
+  __device__ __forceinline__ typename Ctx::Units run(RingPosition& position, int legs) {
 #pragma unroll 1
     do {
       ptx::wait(context_.full(position.stage), position.lap);
       ptx::show_copies_to_wgmma();
-      run_step(position.stage);
+      run_leg(position.stage, 0);
+      if (Ctx::kLegs > 1 && legs > 1) run_leg(position.stage, 1);
+      ptx::arrive(context_.empty(position.stage));
       position.advance(context_.layout().stages);
-    } while (--steps > 0);
+    } while ((legs -= Ctx::kLegs) > 0);
 #pragma unroll
     for (int i = 0; i < Octets * Ctx::kStrips; ++i)
       ptx::pin(sums_[i / Ctx::kStrips][i % Ctx::kStrips].values);
@@ -56,9 +60,9 @@ class TileProduct {
   }
 
  private:
-  // Ends with no wgmma running: ptxas serializes them all if one crosses into the next step.
-  __device__ __forceinline__ void run_step(int stage) {
-    Weights weights(context_, stage);
+  // Ends with no wgmma running: ptxas serializes them all if one crosses into the next leg.
+  __device__ __forceinline__ void run_leg(int stage, int leg) {
+    Weights weights(context_, stage, leg);
     if constexpr (Ctx::kFolded) {
       weights.fold_scales([&](auto scales) TWINMOE_INLINED {
         return gains_.convert(
@@ -70,21 +74,23 @@ class TileProduct {
       for (int strip = 0; strip < Ctx::kStrips; ++strip)
         scale_strip(strip, rescaler_.ratios(strip));
     }
-    const uint32_t inputs = ptx::describe(context_.inputs(stage));
+    const uint32_t inputs =
+        ptx::describe(context_.inputs(stage)) + leg * Ctx::kLegDepth * Ctx::kAtomBytes / 16;
     typename Ctx::Chunk pieces[kFragments / kPerPiece];
     uint32_t terms[kFragments];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const int first = kInTurns ? chunk % 2 * kDeep + chunk / 2 * kChunk : chunk * kChunk;
-      const int strip = first / kDeep;
+      const int first = kInTurns ? chunk % 2 * kAlong + chunk / 2 * kChunk : chunk * kChunk;
+      const int strip = first / kAlong;
 #pragma unroll
       for (int i = first; i < first + kChunk; ++i) {
-        if (i % kPerPiece == 0) pieces[i / kPerPiece] = weights.piece(strip, i % kDeep / kPerPiece);
-        terms[i] = weights.template row_terms<span_of(How)>(strip, i % kDeep);
+        if (i % kPerPiece == 0)
+          pieces[i / kPerPiece] = weights.piece(strip, i % kAlong / kPerPiece);
+        terms[i] = weights.template row_terms<span_of(How)>(strip, i % kAlong);
       }
 
       if constexpr (kInTurns) {
-        take_turn(weights, strip, first % kDeep);
+        take_turn(weights, strip, first % kAlong);
       } else if (chunk > 1 && !kApart) {
         ptx::wait_for_wgmma<1>();
       }
@@ -97,15 +103,15 @@ class TileProduct {
           ptx::pin(fragments[i - first].words);
         }
       });
-      if (kApart && chunk > 0) add_group(weights, chunk - 1);
+      if (kApart && kSets == 1 && chunk > 0) add_group(weights, chunk - 1);
 
       ptx::begin_wgmma();
 #pragma unroll
       for (int i = first; i < first + kChunk; ++i) start(i, fragments[i - first], inputs);
       ptx::commit_wgmma();
+      if (kSets == 2 && chunk > 0) add_group(weights, chunk - 1);
     }
     kApart ? add_group(weights, kChunks - 1) : ptx::wait_for_wgmma<0>();
-    ptx::arrive(context_.empty(stage));
   }
 
   template <class Body>
@@ -124,9 +130,10 @@ class TileProduct {
     // Were it a constant, ptxas would give each group's sums fresh registers, and spill.
     const bool never = context_.arguments.steps == 0;
     const auto sum = [&](int i) -> float& {
-      return (kApart ? unscaled_[i / 4] : sums_[i / 4][index / kDeep]).values[i % 4];
+      return (kApart ? unscaled_[index / kChunk % kSets][i / 4] : sums_[i / 4][index / kAlong])
+          .values[i % 4];
     };
-    const int offset = index % kDeep / 4 * Ctx::kAtomBytes + index % 4 * kFragment * 2;
+    const int offset = index % kAlong / 4 * Ctx::kAtomBytes + index % 4 * kFragment * 2;
     ptx::wgmma<Octets * kOctet, kOperands, Ctx::kOctetBytes>(
         sum, fragment.words, inputs + offset / 16, !kApart || index % kChunk || never);
   }
@@ -159,13 +166,14 @@ class TileProduct {
   // The other warpgroups keep the tensor cores busy meanwhile.
   __device__ __forceinline__ void add_group(const Weights& weights, int chunk) {
     const RowScales scales =
-        weights.template scales<ScaleType>(chunk * kChunk / kDeep, chunk * kChunk % kDeep);
-    ptx::wait_for_wgmma<0>();
+        weights.template scales<ScaleType>(chunk * kChunk / kAlong, chunk * kChunk % kAlong);
+    chunk + 1 < kChunks ? ptx::wait_for_wgmma<kSets - 1>() : ptx::wait_for_wgmma<0>();
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet) {
-      SumFragment& total = sums_[octet][chunk * kChunk / kDeep];
-      ptx::pin(unscaled_[octet].values);
-      add_scaled(total, unscaled_[octet], scales);
+      SumFragment& total = sums_[octet][chunk * kChunk / kAlong];
+      SumFragment& group = unscaled_[chunk % kSets][octet];
+      ptx::pin(group.values);
+      add_scaled(total, group, scales);
       ptx::pin(total.values);
     }
   }
@@ -173,7 +181,7 @@ class TileProduct {
   const Ctx& context_;
   typename Ctx::Sums& sums_;
   WeightFragment<T> fragments_[2][kChunk];
-  SumFragment unscaled_[Octets] = {};
+  SumFragment unscaled_[kSets][Octets] = {};
   Rescaler<Ctx> rescaler_;
   std::conditional_t<kClose, CloseScales, ScaleGains<Ctx::kStrips>> gains_;
 };
@@ -181,20 +189,20 @@ class TileProduct {
 // Runs a tile with the narrowest wgmma that holds `count` tokens.
 template <Scaling How, class ScaleType, int Tokens, class Ctx>
 __device__ __forceinline__ typename Ctx::Units multiply_narrowest(const Ctx& context,
-                                                                  RingPosition& position, int steps,
+                                                                  RingPosition& position, int legs,
                                                                   int count,
                                                                   typename Ctx::Sums& sums) {
   if constexpr (Tokens > kWideTileStep) {
-    // Low blocks with short groups hold the card at its power limit, and gain from finer widths.
-    constexpr bool kFine = takes_close_scales<Ctx>(Tokens) || std::is_same_v<ScaleType, Float16>;
+    // Low blocks gain most from finer widths, which make a kernel longer.
+    constexpr bool kFine = Ctx::kLegs > 1 || takes_close_scales<Ctx>(Tokens);
     constexpr int kNext = Tokens - (kFine ? kOctet : kWideTileStep);
     if (count <= kNext)
-      return multiply_narrowest<How, ScaleType, kNext>(context, position, steps, count, sums);
+      return multiply_narrowest<How, ScaleType, kNext>(context, position, legs, count, sums);
   }
   if constexpr (Ctx::kFp8Cores) {
-    return Fp8Product<Ctx, Tokens / kOctet>(context, sums).run(position, steps);
+    return Fp8Product<Ctx, Tokens / kOctet>(context, sums).run(position, legs);
   } else {
-    return TileProduct<Ctx, Tokens / kOctet, How, ScaleType>(context, sums).run(position, steps);
+    return TileProduct<Ctx, Tokens / kOctet, How, ScaleType>(context, sums).run(position, legs);
   }
 }
 
