@@ -49,20 +49,21 @@ def test_any_hint_is_safe(backend, expected_count):
     ("scheme", "load"),
     [
         *((INT4, load) for load in [(0, 0, 0), (27, 0, 0), (27, 1, 0), (200, 91, 0), (200, 92, 0)]),
+        *((scheme, load) for scheme in (INT4, NVFP4) for load in [(130, 2, 0), (130, 3, 0)]),
         *((INT4_ASYM, load) for load in [(180, 9, 0), (180, 10, 0)]),
     ],
     ids=str,
 )
 def test_one_pass_takes_all_the_rows(backend, scheme, load):
-    """Without a hint, the mean count chooses it: the first up to 9, and the second up to 97, or 63
-    where short groups scale the sums.
+    """Without a hint, the mean count chooses it: one up to 9, one up to 44 and one up to 97. Where
+    short groups scale the sums, the last two are one, up to 63.
     """
     padding = check(backend, random_layer(3, 80, 48, scheme), load, 200)
     assert (padding.view(np.uint16) == 0xFFFF).all(), "it was written"
 
 
 @every_kernel
-@pytest.mark.parametrize("load", [(3, 1), (30, 1), (120, 80)], ids=str)
+@pytest.mark.parametrize("load", [(3, 1), (30, 1), (70, 50), (120, 80)], ids=str)
 def test_idle_passes_spoil_nothing(backend, load):
     """They still divide the global scales, and 16-bit weights are copied for the one that runs."""
     layer = random_layer(2, 80, 48, NVFP4)

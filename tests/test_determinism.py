@@ -69,7 +69,7 @@ def test_every_format_is_batch_invariant_across_tiles(backend, scheme, dtype):
     check_batch_invariance(
         lambda t: backend.moe(x[t], layer.experts, ids[t], weights[t], batch_invariant=True),
         len(x),
-        [1, 8, 9, 16, 17, 60, 150],
+        [1, 8, 9, 16, 17, 60, 100, 150],
     )
 
 

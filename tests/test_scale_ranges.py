@@ -16,8 +16,10 @@ from twinmoe._packing import Stored
 
 pytestmark = only("guarded", "emulated-hopper")
 TOKENS = 70
-FEWER = 50  # blocks this low have their own way to fold scales that lie close together
-each_height = pytest.mark.parametrize("tokens", [FEWER, TOKENS])
+# The tokens choose the tile, and the rows of them that are routed its loop. Blocks of 50 have their
+# own way to fold scales that lie close together.
+HEIGHTS = (50, 50), (TOKENS, 50), (TOKENS, TOKENS)
+each_height = pytest.mark.parametrize(("tokens", "rows"), HEIGHTS)
 SCHEMES = [INT4, Scheme("int4", 64), Scheme("int4", 128), Scheme("int4_asym", 32), INT4_ASYM]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 
@@ -53,8 +55,10 @@ CHANGES = {
 @each_scheme
 def test_uneven_scales(backend, scheme, change, dtype):
     layer = with_scales(random_layer(1, 464, 400, scheme), CHANGES[change])
-    for tokens in 3, FEWER, TOKENS:
-        layer.check(backend, *layer.inputs(tokens, 1, dtype), batch_invariant=tokens < FEWER)
+    for tokens, rows in (3, 3), *HEIGHTS:
+        x, ids, weights = layer.inputs(tokens, 1, dtype)
+        ids[rows:] = -1
+        layer.check(backend, x, ids, weights, batch_invariant=tokens == 3)
 
 
 @each_dtype
@@ -68,7 +72,7 @@ def test_every_width_of_close_scales(backend, dtype):
 @pytest.mark.parametrize("scale", [np.nan, np.inf])
 @each_height
 @each_scheme
-def test_a_broken_scale_is_not_hidden(backend, scheme, tokens, scale):
+def test_a_broken_scale_is_not_hidden(backend, scheme, tokens, rows, scale):
     plain = random_layer(1, 64, 400, scheme)
     gate, up, down = plain.stored
     scales = down.scales.copy()
@@ -76,7 +80,8 @@ def test_a_broken_scale_is_not_hidden(backend, scheme, tokens, scale):
     with np.errstate(invalid="ignore"):
         experts = replace(plain, stored=(gate, up, down._replace(scales=scales))).experts
     x, ids, weights = plain.inputs(tokens, 1)
-    finite = np.isfinite(backend.moe(x, experts, ids, weights).astype(np.float32))
+    ids[rows:] = -1
+    finite = np.isfinite(backend.moe(x, experts, ids, weights)[:rows].astype(np.float32))
     assert (finite == (np.arange(64) != 5)).all()
 
 
@@ -99,28 +104,29 @@ def test_rows_longer_than_registers_hold(backend, hidden, intermediate):
     layer.check(backend, x, ids, weights)
 
 
-def run_on_ones(backend, scheme, up, down, tokens):
+def run_on_ones(backend, scheme, up, down, tokens, rows):
     experts = Layer(scheme, (None, up, down), {"hidden_act": "relu2"}).experts
     x, routing = np.ones((tokens, experts.hidden_size), "bfloat16"), np.zeros((tokens, 1), np.int32)
-    return backend.moe(x, experts, routing, np.ones((tokens, 1), np.float32))
+    routing[rows:] = -1
+    return backend.moe(x, experts, routing, np.ones((tokens, 1), np.float32))[:rows]
 
 
 @each_height
 @pytest.mark.parametrize(("dtype", "steps"), [("bfloat16", 128), ("float16", 1024)])
-def test_no_weight_is_rounded(backend, dtype, steps, tokens):
+def test_no_weight_is_rounded(backend, dtype, steps, tokens, rows):
     """7 times the two largest significands nearly cancel. Rounded, they would differ by 8 steps."""
     codes, scales = np.full((1, 64, 64), 8, np.uint8), np.ones((1, 64, 2), dtype)
     up_codes, up_scales = codes.copy(), scales.copy()
     up_codes[..., [0, 32]], up_scales[...] = (8 + 7, 8 - 7), (2 - 1 / steps, 2 - 2 / steps)
     codes[..., 0] = 8 + 1
     up, down = Stored(to_words(up_codes, 4), up_scales), Stored(to_words(codes, 4), scales)
-    y = run_on_ones(backend, Scheme(dtype=dtype), up, down, tokens)
-    assert_same_bits(y, np.full((tokens, 64), (7 / steps) ** 2, "bfloat16"))
+    y = run_on_ones(backend, Scheme(dtype=dtype), up, down, tokens, rows)
+    assert_same_bits(y, np.full((rows, 64), (7 / steps) ** 2, "bfloat16"))
 
 
 @each_height
 @pytest.mark.parametrize("large_group", [0, 5, 11], ids=["before", "beside", "after"])
-def test_small_scales_keep_every_bit(backend, large_group, tokens):
+def test_small_scales_keep_every_bit(backend, large_group, tokens, rows):
     """Each 16 rows of down have the pair above further below their largest scale, to 2^-20."""
     powers = 2.0 ** -np.arange(21).repeat(16)
     hidden, intermediate = len(powers), 384
@@ -133,5 +139,5 @@ def test_small_scales_keep_every_bit(backend, large_group, tokens):
     scales[..., [4, 6]] *= 2 - 1 / 128, 2 - 2 / 128
     scales[..., large_group] = 1
     down = Stored(to_words(codes, 4), scales.astype("bfloat16"))
-    y = run_on_ones(backend, INT4, up, down, tokens)
-    assert_same_bits(y, np.tile(7 / 128 * powers, (tokens, 1)).astype("bfloat16"))
+    y = run_on_ones(backend, INT4, up, down, tokens, rows)
+    assert_same_bits(y, np.tile(7 / 128 * powers, (rows, 1)).astype("bfloat16"))

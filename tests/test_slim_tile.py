@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 
-from harness import each_dtype, only
-from layers import INT4, INT4_ASYM, LOADS, MXFP4, NVFP4, Scheme, random_layer
+from harness import FLOAT_DTYPES, each_dtype, only
+from layers import INT4, LOADS, MXFP4, NVFP4, Scheme, random_layer
 from test_determinism import check_batch_invariance
 from test_scale_ranges import late_small, with_scales
 
 pytestmark = only("guarded", "emulated-hopper")
 # One for each main loop.
 SCHEMES = [
-    *(Scheme("int4", 32, scales) for scales in ("bfloat16", "float16", "float32")),
+    *(Scheme("int4", 32, scales) for scales in FLOAT_DTYPES),
+    *(Scheme("int4_asym", 64, scales) for scales in FLOAT_DTYPES),
     Scheme("int4", 128),
-    INT4_ASYM,
     Scheme("int4_asym", 128),
     NVFP4,
     MXFP4,

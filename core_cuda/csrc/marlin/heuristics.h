@@ -158,7 +158,7 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
     const bool two_in_either =
         likely_rows(problem, 0.25f) > heights.most && rows <= 2 * heights.middle;
     const bool middle = likely_rows(problem, 0) < heights.middle_mean + 1 || two_in_either;
-    // The slim one is faster still, but is kept for layers that will hardly overflow it.
+    // Lower blocks, which get the slim tile, pay only where hardly an expert overflows them.
     const bool slim = likely_rows(problem, 3) <= heights.slim;
     const int most = slim ? heights.slim : middle ? heights.middle : heights.most;
     return holding(std::min(roomy, most), !problem.batch_invariant);

@@ -29,7 +29,7 @@ class CloseScales : ScaleGains<1, 14> {
     return enlarged(ScaleGains::units(), close_);
   }
 
-  // Not built on `ScaleGains::convert`, so that a step takes one vote and a loop one `scale_sums`.
+  // Not built on `ScaleGains::convert`, so that a leg takes one vote and a loop one `scale_sums`.
   template <class ScaleSums>
   __device__ __forceinline__ Pairs convert(const Pairs& scales, ScaleSums scale_sums) {
     Pairs halves = amplify(scales);

@@ -28,6 +28,7 @@ class Schedule {
         share_(arguments.steps) {
     if (Ctx::kNarrow || !arguments.splits) return;
     const unsigned left = dealt_ % gridDim.x;
+    // The costs of sharing are known for steps of one leg.
     share_ = ceil_div(share_of_steps(left, arguments.steps * Ctx::kLegs, gridDim.x), Ctx::kLegs);
     if (share_ < unsigned(arguments.steps)) dealt_ -= left;
   }

@@ -34,7 +34,7 @@ class TileProduct {
   static constexpr int kRoom = kFew ? 4 : kCrowded ? 1 : 2;
   static constexpr int kChunk = kApart || kInTurns ? span_of(How) : std::min(kFragments / 2, kRoom);
   static constexpr int kChunks = kFragments / kChunk;
-  // Of unscaled sums. With two, a group is added while the next multiplies.
+  // Of unscaled sums. Where registers hold two, a group is added while the next multiplies.
   static constexpr int kSets = kApart && Ctx::kLegs > 1 && Octets <= 6 ? 2 : 1;
 
  public:
