@@ -102,7 +102,8 @@ template <class T, class Codec, Tile Shape, Groups Takes = Groups::kAny, Extras 
 struct Context : WarpTile<T, Codec, Shape> {
   using Base = WarpTile<T, Codec, Shape>;
 
-  static constexpr bool kLow = Shape.low(), kNarrow = Shape.narrow(), kWide = Shape.wide();
+  static constexpr bool kLow = Shape.low(), kNarrow = Shape.narrow();
+  static constexpr bool kSlim = Shape.slim(), kWide = Shape.wide();
   static constexpr Extras kExtras = Has;
   static constexpr Groups kGroups = Takes;
   static constexpr int kLoaderWarps = Base::kPanels;
@@ -110,7 +111,7 @@ struct Context : WarpTile<T, Codec, Shape> {
   static constexpr int kThreads = Base::kWarps * kLanes + kLoaderThreads;
   static constexpr int kDepth = Shape.depth(Codec::kBits);  // squares
   // Steps are multiplied in legs. The slim tile's have two, each like a step of the middle tile.
-  static constexpr int kLegs = Shape.slim() ? 2 : 1, kLegDepth = kDepth / kLegs;
+  static constexpr int kLegs = kSlim ? 2 : 1, kLegDepth = kDepth / kLegs;
   static constexpr int kCodeBytes = kDepth * sizeof(typename Base::Codes);
   static constexpr bool kFp8Cores = kOnFp8Cores<Codec>;
   // Inputs lie as [octet][atom][token: 8][chunk: 8], under wgmma's 128-byte swizzle. An atom is a

@@ -30,12 +30,12 @@ class TileProduct {
   // lacks them even for two fragments in the full middle tile.
   static constexpr bool kCrowded =
       Ctx::Codec::kScales == Scales::kE8M0 && !Ctx::kWide && Octets == Ctx::kOctets;
-  static constexpr bool kFew = kClose || Ctx::kLegs > 1 || Octets* kOctet <= Ctx::kTokens * 2 / 5;
+  static constexpr bool kFew = kClose || Ctx::kSlim || (Octets * kOctet <= Ctx::kTokens * 2 / 5);
   static constexpr int kRoom = kFew ? 4 : kCrowded ? 1 : 2;
   static constexpr int kChunk = kApart || kInTurns ? span_of(How) : std::min(kFragments / 2, kRoom);
   static constexpr int kChunks = kFragments / kChunk;
   // Of unscaled sums. Where registers hold two, a group is added while the next multiplies.
-  static constexpr int kSets = kApart && Ctx::kLegs > 1 && Octets <= 6 ? 2 : 1;
+  static constexpr int kSets = kApart && Ctx::kSlim && Octets <= 6 ? 2 : 1;
 
  public:
   __device__ TileProduct(const Ctx& context, typename Ctx::Sums& sums)
@@ -194,7 +194,7 @@ __device__ __forceinline__ typename Ctx::Units multiply_narrowest(const Ctx& con
                                                                   typename Ctx::Sums& sums) {
   if constexpr (Tokens > kWideTileStep) {
     // Low blocks gain most from finer widths, which make a kernel longer.
-    constexpr bool kFine = Ctx::kLegs > 1 || takes_close_scales<Ctx>(Tokens);
+    constexpr bool kFine = Ctx::kSlim || takes_close_scales<Ctx>(Tokens);
     constexpr int kNext = Tokens - (kFine ? kOctet : kWideTileStep);
     if (count <= kNext)
       return multiply_narrowest<How, ScaleType, kNext>(context, position, legs, count, sums);
