@@ -88,17 +88,18 @@ def test_options(backend, options):
 @pytest.mark.parametrize("hidden", [144, 2064])
 def test_folded_scales(backend, hidden, dtype):
     layer = random_layer(2, hidden, 80, act_order="all")
-    for tokens in 50, 70, 130:
+    for tokens in 50, 70, 97, 130:
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
     layer = random_layer(2, hidden, 80, hidden_act="gelu")
-    for tokens in 50, 70:
+    for tokens in 50, 70, 97:
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
 @each_dtype
 def test_close_scales(backend, dtype):
     test_scale_ranges.test_every_width_of_close_scales(backend, dtype)
-    test_slim_tile.test_every_width_with_folded_scales(backend, dtype)
+    for stages in test_slim_tile.FOLDED_LOADS:
+        test_slim_tile.test_every_width_with_folded_scales(backend, stages, dtype)
 
 
 @each_dtype

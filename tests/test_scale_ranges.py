@@ -15,10 +15,10 @@ from storage import to_words
 from twinmoe._packing import Stored
 
 pytestmark = only("guarded", "emulated-hopper")
-TOKENS = 70
-# The tokens choose the tile, and the rows of them that are routed its loop. Blocks of 50 have their
-# own way to fold scales that lie close together.
-HEIGHTS = (50, 50), (TOKENS, 50), (TOKENS, TOKENS)
+TOKENS = 97
+# The tokens choose the tile, and the rows of them that are routed its loop. All but the last have
+# their own way to fold scales that lie close together.
+HEIGHTS = (50, 50), (90, 90), (TOKENS, 50), (TOKENS, TOKENS)
 each_height = pytest.mark.parametrize(("tokens", "rows"), HEIGHTS)
 SCHEMES = [INT4, Scheme("int4", 64), Scheme("int4", 128), Scheme("int4_asym", 32), INT4_ASYM]
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -63,8 +63,8 @@ def test_uneven_scales(backend, scheme, change, dtype):
 
 @each_dtype
 def test_every_width_of_close_scales(backend, dtype):
-    """In the middle tile, whose low blocks have the slim one's widths."""
-    load = 16, 17, 24, 25, 32, 33, 40, 41, 48, 49, 56, 57, 64, 65, 160
+    """The last expert lifts the mean to the middle tile's. Its low blocks have widths 8 apart."""
+    load = 16, 17, 24, 25, 32, 33, 40, 41, 48, 49, 56, 57, 64, 65, 81, 540
     layer = with_scales(random_layer(len(load), 384, 256), late_small)
     layer.check(backend, *layer.loaded_inputs(load, dtype))
 

@@ -1,4 +1,4 @@
-"""Hopper's tile for 4-bit blocks of up to 64 rows, which takes 256 inputs a step, in two legs."""
+"""Hopper's tile for low blocks of 4-bit codes, which takes 256 inputs a step, in two legs."""
 
 import numpy as np
 import pytest
@@ -18,6 +18,11 @@ SCHEMES = [
     NVFP4,
     MXFP4,
 ]
+# Their means give blocks of up to 72 rows, where a stage ends inside a pass of the copies, and 96.
+FOLDED_LOADS = {
+    "three stages": (1, 17, 25, 33, 41, 49, 57, 65, 72, 130),
+    "two stages": (16, 24, 40, 64, 72, 73, 88, 89, 96, 97),
+}
 
 
 @each_dtype
@@ -29,13 +34,30 @@ def test_every_width(backend, scheme, dtype):
 
 
 @each_dtype
-def test_every_width_with_folded_scales(backend, dtype):
-    """Empty slots count towards the mean from which scales are folded."""
-    load = np.array([16, 17, 25, 40, 41, 56, 64])
-    layer = with_scales(random_layer(len(load), 384, 256), late_small)
-    x, _, weights = layer.inputs(load.max(), len(load), dtype)
-    ids = np.where(np.arange(len(x))[:, None] < load, np.arange(len(load)), -1)
-    layer.check(backend, x, ids.astype(np.int32), weights)
+@pytest.mark.parametrize("stages", FOLDED_LOADS)
+def test_every_width_with_folded_scales(backend, stages, dtype):
+    layer = with_scales(random_layer(10, 384, 256), late_small)
+    layer.check(backend, *layer.loaded_inputs(FOLDED_LOADS[stages], dtype))
+
+
+@pytest.mark.parametrize("group_size", [32, 64])
+@pytest.mark.parametrize("factor", [2.0**12, 2.0**-12], ids=["large", "small"])
+@pytest.mark.parametrize("leg", range(5))
+def test_a_far_scale_in_any_leg(backend, leg, factor, group_size):
+    """One vote covers both legs of a step. The last has one."""
+
+    def change(scales):
+        far = np.arange(scales.shape[-1]) == (leg * 128 + 64) // group_size
+        return scales * np.where(far, factor, 1)
+
+    layer = with_scales(random_layer(1, 640, 32, Scheme("int4", group_size)), change)
+    layer.check(backend, *layer.inputs(50, 1))
+
+
+@pytest.mark.parametrize("stages", FOLDED_LOADS)
+def test_folded_inputs_stay_for_a_run_of_tiles(backend, stages):
+    layer = random_layer(10, 2048, 32)
+    layer.check(backend, *layer.loaded_inputs(FOLDED_LOADS[stages]))
 
 
 @pytest.mark.parametrize("hidden", [2304, 2320, 2432, 2448])
@@ -44,7 +66,8 @@ def test_every_width_with_folded_scales(backend, dtype):
 )
 def test_shared_tiles_end_anywhere_in_a_step(backend, scheme, hidden):
     layer = random_layer(1, hidden, 32, scheme)
-    layer.check(backend, *layer.inputs(20, 1))
+    for tokens in 20, 50:  # the second folds short groups
+        layer.check(backend, *layer.inputs(tokens, 1))
 
 
 @pytest.mark.parametrize("hidden", [256, 272, 384, 400])

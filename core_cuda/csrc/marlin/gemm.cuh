@@ -27,7 +27,7 @@ void launch_by_groups(const gpu::Launcher& launcher, const Gemm& gemm) {
   using enum hopper::Groups;
   constexpr bool kByGroups = kOftenShortGroups<Codec> && !Shape.narrow();
   // The slim tile takes all the short groups that the middle one could.
-  if constexpr (kByGroups && (Shape.slim() || Shape.wide())) {
+  if constexpr (kByGroups && (Shape.slim || Shape.wide())) {
     if (gemm.projection.matrix.short_groups())
       return launch_smallest<T, Codec, Shape, kShort>(launcher, gemm);
   }
@@ -45,8 +45,9 @@ void launch_gemm(const gpu::Launcher& launcher, const Gemm& gemm) {
   if constexpr (hopper::is_compiled<T, Codec>(kLowTile)) {
     if (tile.low()) return launch_smallest<T, Codec, kLowTile>(launcher, gemm);
   }
+  constexpr Tile kSlimTile = slim_tile(std::is_same_v<Codec, FoldedInt4>);
   if constexpr (hopper::is_compiled<T, Codec>(kSlimTile)) {
-    if (tile.slim()) return launch_by_groups<T, Codec, kSlimTile>(launcher, gemm);
+    if (tile.slim) return launch_by_groups<T, Codec, kSlimTile>(launcher, gemm);
   }
   hopper::with_tile<T, Codec>(
       tile, [&]<Tile Shape>() { launch_by_groups<T, Codec, Shape>(launcher, gemm); });

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <numeric>
 #include <optional>
 
 #include "api/problems.h"
@@ -107,17 +108,22 @@ struct Heights {
   int middle = kMiddleTile.tokens;  // likewise, in the middle tile
   int middle_mean = 97;             // rows of an expert that suit that: 97 + 1.5 * sqrt(97) <= 112
   int slim = 0;                     // rows of a block in the slim tile, if there is one
+  int slim_in_three = 0;            // likewise, where three stages are to fit
 };
 
 inline Heights heights_of(const LayerProblem& problem) {
   const bool short_groups =
       problem.up.short_groups() || (!problem.dense() && problem.down.short_groups());
+  const bool folds = folds_scales(problem);
   Heights heights{};
   with_half_type(problem.dtype, [&]<class T>(T) {
     with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
       heights.wide = wide_tile(Codec::kBits), heights.most = heights.wide.tokens;
-      if (kHasSlimTile<Codec> && !problem.fused) heights.slim = kSlimTile.tokens;
-      if (!scales_sums<T, Codec>() || !short_groups || folds_scales(problem)) return;
+      if (kHasSlimTile<Codec> && !problem.fused) {
+        heights.slim = slim_tile(folds).tokens;
+        heights.slim_in_three = std::min(heights.slim, 72);
+      }
+      if (!scales_sums<T, Codec>() || !short_groups || folds) return;
       // The wide tile then rescales. That gives other bits, and pays once half the blocks overflow.
       heights.middle = kMaxShortGroupTokens, heights.middle_mean = heights.middle - 1;
       if (!kOftenShortGroups<Codec> || problem.batch_invariant || problem.fused)
@@ -148,19 +154,22 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
   const bool folds = folds_scales(problem);
   const Heights heights = heights_of(problem);
   const auto holding = [&](int capacity, bool splits) -> TileChoice {
-    const Tile tile = capacity <= heights.slim     ? kSlimTile
+    const Tile tile = capacity <= heights.slim     ? slim_tile(folds)
                       : capacity <= heights.middle ? kMiddleTile
                                                    : heights.wide;
-    return {.tile = tile, .blocks = {capacity, kWideTileStep}, .splits = splits, .folds = folds};
+    const BlockShape blocks{capacity, std::gcd(capacity, kWideTileStep)};
+    return {.tile = tile, .blocks = blocks, .splits = splits, .folds = folds};
   };
   if (problem.grouped()) {
     // The middle tile is the faster where it takes no more blocks: one, or two.
     const bool two_in_either =
         likely_rows(problem, 0.25f) > heights.most && rows <= 2 * heights.middle;
     const bool middle = likely_rows(problem, 0) < heights.middle_mean + 1 || two_in_either;
+    int most = middle ? heights.middle : heights.most;
     // Lower blocks, which get the slim tile, pay only where hardly an expert overflows them.
-    const bool slim = likely_rows(problem, 3) <= heights.slim;
-    const int most = slim ? heights.slim : middle ? heights.middle : heights.most;
+    for (const int lower : {heights.slim, heights.slim_in_three}) {
+      if (likely_rows(problem, 3) <= lower) most = lower;
+    }
     return holding(std::min(roomy, most), !problem.batch_invariant);
   }
 

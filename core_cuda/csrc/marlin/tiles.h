@@ -12,13 +12,13 @@ struct Tile {
   int strips;  // of 16 outputs, per warp
   int warps;   // that multiply
   int blocks_per_sm;
+  bool slim = false;  // see `slim_tile`
 
   constexpr bool low() const { return tokens == 8; }
   constexpr bool narrow() const { return tokens <= 16; }
-  // These three are for Hopper's tiles. `depth` is the squares that a step takes.
-  constexpr bool slim() const { return tokens == 64; }
+  // These two are for Hopper's tiles. `depth` is the squares that a step takes.
   constexpr bool wide() const { return strips > 1; }
-  constexpr int depth(int bits) const { return narrow() || slim() ? 16 / bits : bits < 16 ? 2 : 1; }
+  constexpr int depth(int bits) const { return narrow() || slim ? 16 / bits : bits < 16 ? 2 : 1; }
   constexpr int rows() const { return warps * strips * kFragment; }
 };
 
@@ -53,7 +53,10 @@ constexpr Tile kNarrowTile{.tokens = 16, .strips = 1, .warps = 4, .blocks_per_sm
 constexpr Tile kLowTile{.tokens = 8, .strips = 1, .warps = 4, .blocks_per_sm = 4};
 constexpr Tile kMiddleTile{.tokens = 112, .strips = 1, .warps = 16, .blocks_per_sm = 1};
 // Low blocks of 4-bit codes leave room for steps twice as long, and so half the waits and copies.
-constexpr Tile kSlimTile{.tokens = 64, .strips = 1, .warps = 16, .blocks_per_sm = 1};
+// Folded scales gain from those even in blocks so high that only two stages fit.
+constexpr Tile slim_tile(bool folds) {
+  return {.tokens = folds ? 96 : 64, .strips = 1, .warps = 16, .blocks_per_sm = 1, .slim = true};
+}
 template <class Codec>
 constexpr bool kHasSlimTile = Codec::kBits == 4;
 constexpr Tile wide_tile(int bits) {
@@ -66,7 +69,7 @@ constexpr Tile fp8_tile(Scales scales) {
       .tokens = scales == Scales::kE8M0 ? 112 : 128, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
 constexpr int kWideTileStep = 16;  // between most widths that their main loops are compiled for
-constexpr int kMaxShortGroupTokens = kSlimTile.tokens;  // that leave room for unscaled sums
+constexpr int kMaxShortGroupTokens = 64;  // that leave room for unscaled sums
 
 // These formats have kernels for short groups alone, with more main loops, and one in the wide tile
 // among them. Elsewhere, and in the fused kernel, short groups are too rare to be worth those.

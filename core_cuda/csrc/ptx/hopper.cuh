@@ -180,6 +180,8 @@ __device__ __forceinline__ void pin(float (&r)[4]) {
 #define TWINMOE_NAMES_24 TWINMOE_NAMES_16 ", %8, %9, %10, %11"
 #define TWINMOE_NAMES_40 TWINMOE_NAMES_32 ", %16, %17, %18, %19"
 #define TWINMOE_NAMES_56 TWINMOE_NAMES_48 ", %24, %25, %26, %27"
+#define TWINMOE_NAMES_72 TWINMOE_NAMES_64 ", %32, %33, %34, %35"
+#define TWINMOE_NAMES_88 TWINMOE_NAMES_80 ", %40, %41, %42, %43"
 #define TWINMOE_SUMS_16 TWINMOE_EIGHT(0)
 #define TWINMOE_SUMS_32 TWINMOE_SUMS_16, TWINMOE_EIGHT(8)
 #define TWINMOE_SUMS_48 TWINMOE_SUMS_32, TWINMOE_EIGHT(16)
@@ -194,6 +196,8 @@ __device__ __forceinline__ void pin(float (&r)[4]) {
 #define TWINMOE_SUMS_24 TWINMOE_SUMS_16, TWINMOE_FOUR(8)
 #define TWINMOE_SUMS_40 TWINMOE_SUMS_32, TWINMOE_FOUR(16)
 #define TWINMOE_SUMS_56 TWINMOE_SUMS_48, TWINMOE_FOUR(24)
+#define TWINMOE_SUMS_72 TWINMOE_SUMS_64, TWINMOE_FOUR(32)
+#define TWINMOE_SUMS_88 TWINMOE_SUMS_80, TWINMOE_FOUR(40)
 #define TWINMOE_WGMMA(n, kind, flags, weights, descriptor, add)                       \
   asm volatile("{.reg .pred p; .reg .b64 b; setp.ne.u32 p, " add ", 0;\n"             \
                "mov.b64 b, " descriptor ";\n"                                         \
@@ -218,7 +222,7 @@ enum class Operands { kBf16, kF16, kE4M3, kE5M2 };
 template <int Tokens, Operands Kind, int Stride, class Sums>
 __device__ __forceinline__ void wgmma(Sums d, const uint32_t (&a)[4], uint32_t b, bool keep) {
   constexpr uint32_t kLayout = 1 << 30 | Stride / 16;
-  static_assert(Tokens % (Tokens < 64 ? 8 : 16) == 0 && Tokens >= 16 && Tokens <= 176);
+  static_assert(Tokens % (Tokens < 96 ? 8 : 16) == 0 && Tokens >= 16 && Tokens <= 176);
   TWINMOE_WIDTH(16, "{%8, %9, %10, %11}", "{%12, %13}", "%14")
   TWINMOE_WIDTH(24, "{%12, %13, %14, %15}", "{%16, %17}", "%18")
   TWINMOE_WIDTH(32, "{%16, %17, %18, %19}", "{%20, %21}", "%22")
@@ -226,7 +230,9 @@ __device__ __forceinline__ void wgmma(Sums d, const uint32_t (&a)[4], uint32_t b
   TWINMOE_WIDTH(48, "{%24, %25, %26, %27}", "{%28, %29}", "%30")
   TWINMOE_WIDTH(56, "{%28, %29, %30, %31}", "{%32, %33}", "%34")
   TWINMOE_WIDTH(64, "{%32, %33, %34, %35}", "{%36, %37}", "%38")
+  TWINMOE_WIDTH(72, "{%36, %37, %38, %39}", "{%40, %41}", "%42")
   TWINMOE_WIDTH(80, "{%40, %41, %42, %43}", "{%44, %45}", "%46")
+  TWINMOE_WIDTH(88, "{%44, %45, %46, %47}", "{%48, %49}", "%50")
   TWINMOE_WIDTH(96, "{%48, %49, %50, %51}", "{%52, %53}", "%54")
   TWINMOE_WIDTH(112, "{%56, %57, %58, %59}", "{%60, %61}", "%62")
   TWINMOE_WIDTH(128, "{%64, %65, %66, %67}", "{%68, %69}", "%70")

@@ -29,27 +29,41 @@ class CloseScales : ScaleGains<1, 14> {
     return enlarged(ScaleGains::units(), close_);
   }
 
-  // Not built on `ScaleGains::convert`, so that a leg takes one vote and a loop one `scale_sums`.
-  template <class ScaleSums>
-  __device__ __forceinline__ Pairs convert(const Pairs& scales, ScaleSums scale_sums) {
-    Pairs halves = amplify(scales);
-    if (in_any_lane(reaches(halves[0], kTop<Float16> + 1) | too_small(halves))) [[unlikely]] {
+  // Converts a step's scales in place. Not built on `ScaleGains::convert`, so that a step takes one
+  // vote and a loop one `scale_sums`.
+  template <int Legs, class ScaleSums>
+  __device__ __forceinline__ void convert(Pairs (&scales)[Legs], ScaleSums scale_sums) {
+    Pairs halves[Legs];
+    uint32_t large = 0, small = 0;
+    const auto amplify_all = [&]() TWINMOE_INLINED {
+      uint32_t whole = ~0u;
+#pragma unroll
+      for (int leg = 0; leg < Legs; ++leg) {
+        halves[leg] = amplify(scales[leg]);
+        large |= reaches(halves[leg][0], kTop<Float16> + 1);
+        whole &= reaches(halves[leg][0], kWhole);
+      }
+      small = close_ ? ~whole : 0;
+    };
+    amplify_all();
+    if (in_any_lane(large | small)) [[unlikely]] {
+      uint32_t largest = scales[0][0] & both(0x7f80);
+#pragma unroll
+      for (int leg = 1; leg < Legs; ++leg)
+        largest = __vmaxu2(largest, scales[leg][0] & both(0x7f80));
       RowScales ratios;
-      lower(scales, [&](int, RowScales by) { ratios = by; });
-      halves = amplify(scales);
-      const bool goes_over = in_any_lane(too_small(halves));
+      lower({largest}, [&](int, RowScales by) { ratios = by; });
+      amplify_all();
+      const bool goes_over = in_any_lane(small);
       scale_sums(0, enlarged(ratios, goes_over));
       close_ &= !goes_over;
     }
-    return halves;
+#pragma unroll
+    for (int leg = 0; leg < Legs; ++leg) scales[leg] = halves[leg];
   }
 
  private:
   static constexpr int kWhole = 7;  // the exponent from which bfloat16's bits make a whole number
-
-  __device__ uint32_t too_small(const Pairs& halves) const {
-    return close_ ? ~reaches(halves[0], kWhole) : 0;
-  }
 
   // By as much as the two rows' weights from `dequantize` exceed those from here.
   static __device__ RowScales enlarged(RowScales rows, bool wanted) {

@@ -103,7 +103,7 @@ struct Context : WarpTile<T, Codec, Shape> {
   using Base = WarpTile<T, Codec, Shape>;
 
   static constexpr bool kLow = Shape.low(), kNarrow = Shape.narrow();
-  static constexpr bool kSlim = Shape.slim(), kWide = Shape.wide();
+  static constexpr bool kSlim = Shape.slim, kWide = Shape.wide();
   static constexpr Extras kExtras = Has;
   static constexpr Groups kGroups = Takes;
   static constexpr int kLoaderWarps = Base::kPanels;

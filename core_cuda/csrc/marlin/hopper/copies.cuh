@@ -127,9 +127,13 @@ class InputCopier {
                            i * kRowsAtOnce / kOctet * Ctx::kOctetBytes;
       const char* const row = source + uint64_t{unsigned(rows_[i])} * stride;
       const bool present = i < Passes - 1 || rows_[i] >= 0;
+      // Only this tile may have stages that end inside a pass.
+      const bool wanted = !(Ctx::kSlim && Ctx::kFolded) || i < Passes - 1 ||
+                          token(i) < unsigned(context_.projection.blocks.shape.capacity);
 #pragma unroll
       for (int atom = 0; atom < Ctx::kAtoms; ++atom) {
-        ptx::copy_or_zero_async_if(true, target + atom * Ctx::kAtomBytes, row + 2 * atom * kSquare,
+        ptx::copy_or_zero_async_if(wanted, target + atom * Ctx::kAtomBytes,
+                                   row + 2 * atom * kSquare,
                                    present && column + atom * kSquare < columns);
       }
     }

@@ -8,7 +8,7 @@ namespace twinmoe::marlin::hopper {
 
 template <class T, class Codec>
 constexpr bool is_compiled(Tile tile) {
-  if (kOnFp8Cores<Codec> || (tile.slim() && !kHasSlimTile<Codec>)) return false;
+  if (kOnFp8Cores<Codec> || (tile.slim && !kHasSlimTile<Codec>)) return false;
   if (std::is_same_v<Codec, FoldedInt4>) return !tile.narrow();
   if (Codec::kScales == Scales::kNone) return std::is_same_v<Codec, Unquantized<T>>;
   // E8M0's groups are short, and stop at the slim tile.
@@ -62,7 +62,7 @@ void describe_steps(Arguments& arguments) {
 template <class Ctx>
 int most_stages(const LayerProblem& problem, int steps) {
   if (problem.grouped()) return Ctx::kNarrow && steps == 1 ? 2 : kMaxStages;
-  return problem.in_block ? kMaxStages : Ctx::kNarrow ? 3 : 4;
+  return problem.in_block ? kMaxStages : Ctx::kNarrow || Ctx::kSlim ? 3 : 4;
 }
 
 // As many stages as fit in `budget` bytes.

@@ -21,19 +21,20 @@ __device__ __forceinline__ void add_scaled(SumFragment& total, const SumFragment
     total.values[i] = fmaf(unscaled.values[i], scales[i / 2], total.values[i]);
 }
 
-// A lane's share of one leg of a stage's weights. Fragments are counted along its inputs.
+// A lane's share of a stage's weights, a leg at a time. Fragments are counted along a leg's inputs.
 template <class Ctx>
 class StageWeights {
   using Codec = typename Ctx::Codec;
+  using Pairs = Vector<uint32_t, Ctx::kStrips>;
 
  public:
   static constexpr int kAlong = Ctx::kLegDepth * kSquare / kFragment;  // a strip's fragments
   static constexpr int kPerPiece = 4 / Ctx::kPieces;                   // fragments
 
-  __device__ StageWeights(const Ctx& context, int stage, int leg = 0)
-      : context_(context),
-        panel_(context.weights(stage, context.panel_in_tile())),
-        before_(leg * kAlong) {}
+  __device__ StageWeights(const Ctx& context, int stage)
+      : context_(context), panel_(context.weights(stage, context.panel_in_tile())) {}
+
+  __device__ void next_leg() { before_ += kAlong; }
 
   __device__ __forceinline__ typename Ctx::Chunk piece(int strip, int index) const {
     const int square = (before_ / kPerPiece + index) / Ctx::kPieces;
@@ -42,14 +43,20 @@ class StageWeights {
         panel_)[pieces * kLanes + context_.first_chunk()];
   }
 
-  // Comes first for `FoldedInt4`. Four lanes have the same rows, so each converts 32 inputs'
-  // scales.
+  // Comes first in a step of `FoldedInt4`, and covers all its legs. Four lanes have the same rows,
+  // so each converts the scales of 32 inputs in a leg.
   template <class Convert>
-  __device__ __forceinline__ void fold_scales(Convert convert) {
-    const unsigned line =
-        slice(unsigned(context_.lane) % 4 * 2) * 32 >> context_.matrix().group_shift;
-    const char* scales = panel_ + Ctx::kCodeBytes + (line * kSquare + context_.row_in_panel()) * 2;
-    folded_ = convert(*reinterpret_cast<const decltype(folded_)*>(scales));
+  __device__ __forceinline__ void fold_scales(int legs, Convert convert) {
+#pragma unroll
+    for (int leg = 0; leg < Ctx::kLegs; ++leg) {
+      // The zeros of a leg of padding would not count as close.
+      const unsigned first = leg > 0 && leg < legs ? leg * kAlong : 0;
+      const unsigned line =
+          slice(first + unsigned(context_.lane) % 4 * 2) * 32 >> context_.matrix().group_shift;
+      folded_[leg] = *reinterpret_cast<const Pairs*>(
+          panel_ + Ctx::kCodeBytes + (line * kSquare + context_.row_in_panel()) * 2);
+    }
+    convert(folded_);
   }
 
   // What `dequantize` needs of the fragment's rows. Call it for each of a strip's in turn.
@@ -65,7 +72,8 @@ class StageWeights {
         read(Ctx::kCodeBytes + (before_ + fragment + unsigned(context_.lane) % 4) * kSquare);
       return __shfl_sync(kWholeWarp, terms, fragment % 4, 4);
     } else if constexpr (Ctx::kFolded) {
-      if (fragment % 2 == 0) terms = __shfl_sync(kWholeWarp, folded_[strip], fragment / 2, 4);
+      if (fragment % 2 == 0)
+        terms = __shfl_sync(kWholeWarp, folded_[before_ / kAlong][strip], fragment / 2, 4);
     } else if constexpr (Codec::kZeroPoints) {
       if (fragment % Span == 0) read(context_.arguments.zero_lines[slice(fragment)]);
     } else if constexpr (Codec::kScales == Scales::kE8M0) {
@@ -131,9 +139,9 @@ class StageWeights {
 
   const Ctx& context_;
   const char* panel_;
-  int before_;  // fragments of the step's earlier leg
+  int before_ = 0;  // fragments of the step's earlier leg
   uint32_t terms_[Ctx::kStrips] = {};
-  Vector<uint32_t, Ctx::kStrips> folded_;
+  Pairs folded_[Ctx::kLegs];
 };
 
 }  // namespace twinmoe::marlin::hopper

@@ -10,7 +10,7 @@ namespace twinmoe::marlin::hopper {
 // The branch of `CloseScales` pays only where there are registers for long chunks.
 template <class Ctx>
 constexpr bool takes_close_scales(int tokens) {
-  return Ctx::kFolded && !Ctx::kWide && tokens <= 64;
+  return Ctx::kFolded && !Ctx::kWide && (Ctx::kSlim || tokens <= 64);
 }
 
 // Multiplies one tile, for its first `Octets` of tokens.
@@ -30,7 +30,8 @@ class TileProduct {
   // lacks them even for two fragments in the full middle tile.
   static constexpr bool kCrowded =
       Ctx::Codec::kScales == Scales::kE8M0 && !Ctx::kWide && Octets == Ctx::kOctets;
-  static constexpr bool kFew = kClose || Ctx::kSlim || (Octets * kOctet <= Ctx::kTokens * 2 / 5);
+  static constexpr bool kFew =
+      Ctx::kSlim ? Octets <= 10 : kClose || (Octets * kOctet <= Ctx::kTokens * 2 / 5);
   static constexpr int kRoom = kFew ? 4 : kCrowded ? 1 : 2;
   static constexpr int kChunk = kApart || kInTurns ? span_of(How) : std::min(kFragments / 2, kRoom);
   static constexpr int kChunks = kFragments / kChunk;
@@ -46,8 +47,15 @@ class TileProduct {
     do {
       ptx::wait(context_.full(position.stage), position.lap);
       ptx::show_copies_to_wgmma();
-      run_leg(position.stage, 0);
-      if (Ctx::kLegs > 1 && legs > 1) run_leg(position.stage, 1);
+      Weights weights(context_, position.stage);
+      if constexpr (Ctx::kFolded) fold_scales(weights, legs);
+      run_leg(weights, position.stage, 0);
+      if (Ctx::kLegs > 1 && legs > 1) {
+        weights.next_leg();
+        run_leg(weights, position.stage, 1);
+      } else if (Ctx::kFolded) {
+        ptx::wait_for_wgmma<0>();  // past the branch, ptxas would serialize every wgmma
+      }
       ptx::arrive(context_.empty(position.stage));
       position.advance(context_.layout().stages);
     } while ((legs -= Ctx::kLegs) > 0);
@@ -60,15 +68,22 @@ class TileProduct {
   }
 
  private:
-  // Ends with no wgmma running: ptxas serializes them all if one crosses into the next leg.
-  __device__ __forceinline__ void run_leg(int stage, int leg) {
-    Weights weights(context_, stage, leg);
-    if constexpr (Ctx::kFolded) {
-      weights.fold_scales([&](auto scales) TWINMOE_INLINED {
-        return gains_.convert(
-            scales, [&](int strip, RowScales by) TWINMOE_INLINED { scale_strip(strip, by); });
-      });
-    } else if constexpr (How == Scaling::kRescaling) {
+  __device__ __forceinline__ void fold_scales(Weights& weights, int legs) {
+    const auto scale_sums = [&](int strip, RowScales by)
+                                TWINMOE_INLINED { scale_strip(strip, by); };
+    weights.fold_scales(legs, [&](auto& scales) TWINMOE_INLINED {
+      if constexpr (kClose) {
+        gains_.convert(scales, scale_sums);
+      } else {
+        scales[0] = gains_.convert(scales[0], scale_sums);
+      }
+    });
+  }
+
+  // Ends with no wgmma running, since the next leg may scale the sums. Folded scales do that only
+  // between steps, so their first leg runs on.
+  __device__ __forceinline__ void run_leg(Weights& weights, int stage, int leg) {
+    if constexpr (How == Scaling::kRescaling) {
       advance_rescaler(weights, 0);
 #pragma unroll
       for (int strip = 0; strip < Ctx::kStrips; ++strip)
@@ -91,7 +106,7 @@ class TileProduct {
 
       if constexpr (kInTurns) {
         take_turn(weights, strip, first % kAlong);
-      } else if (chunk > 1 && !kApart) {
+      } else if ((chunk > 1 || (Ctx::kFolded && leg > 0)) && !kApart) {
         ptx::wait_for_wgmma<1>();
       }
       auto& fragments = fragments_[chunk % 2];
@@ -111,6 +126,7 @@ class TileProduct {
       ptx::commit_wgmma();
       if (kSets == 2 && chunk > 0) add_group(weights, chunk - 1);
     }
+    if (Ctx::kFolded && leg == 0) return;
     kApart ? add_group(weights, kChunks - 1) : ptx::wait_for_wgmma<0>();
   }
 
