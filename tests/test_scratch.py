@@ -117,7 +117,7 @@ def test_any_number_of_shallow_tiles(backend, act_order):
 def test_few_deep_tiles(backend, scheme):
     """Hopper splits their sums: narrow ones within a thread block, wide ones between several."""
     layer = random_layer(2, 4112, 32, scheme)
-    for tokens in 1, 12, 40, 100:
+    for tokens in 1, 12, 40, 100, 160:
         x, ids, weights = layer.inputs(tokens, 1)
         layer.check(backend, x, np.ones_like(ids), weights)
 

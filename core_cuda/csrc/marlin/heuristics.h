@@ -108,7 +108,8 @@ struct Heights {
   int middle = kMiddleTile.tokens;  // likewise, in the middle tile
   int middle_mean = 97;             // rows of an expert that suit that: 97 + 1.5 * sqrt(97) <= 112
   int slim = 0;                     // rows of a block in the slim tile, if there is one
-  int slim_in_three = 0;            // likewise, where three stages are to fit
+
+  int slim_in_three_stages() const { return std::min(slim, 72); }
 };
 
 inline Heights heights_of(const LayerProblem& problem) {
@@ -119,10 +120,7 @@ inline Heights heights_of(const LayerProblem& problem) {
   with_half_type(problem.dtype, [&]<class T>(T) {
     with_codec(problem.up.format, problem.up.codes.dtype, [&]<class Codec>(Codec) {
       heights.wide = wide_tile(Codec::kBits), heights.most = heights.wide.tokens;
-      if (kHasSlimTile<Codec> && !problem.fused) {
-        heights.slim = slim_tile(folds).tokens;
-        heights.slim_in_three = std::min(heights.slim, 72);
-      }
+      if (kHasSlimTile<Codec> && !problem.fused) heights.slim = slim_tile(folds).tokens;
       if (!scales_sums<T, Codec>() || !short_groups || folds) return;
       // The wide tile then rescales. That gives other bits, and pays once half the blocks overflow.
       heights.middle = kMaxShortGroupTokens, heights.middle_mean = heights.middle - 1;
@@ -167,7 +165,7 @@ inline TileChoice choose_hopper_tile(const LayerProblem& problem) {
     const bool middle = likely_rows(problem, 0) < heights.middle_mean + 1 || two_in_either;
     int most = middle ? heights.middle : heights.most;
     // Lower blocks, which get the slim tile, pay only where hardly an expert overflows them.
-    for (const int lower : {heights.slim, heights.slim_in_three}) {
+    for (const int lower : {heights.slim, heights.slim_in_three_stages()}) {
       if (likely_rows(problem, 3) <= lower) most = lower;
     }
     return holding(std::min(roomy, most), !problem.batch_invariant);

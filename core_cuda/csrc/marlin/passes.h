@@ -16,7 +16,7 @@ inline std::vector<LayerProblem> passes_of(LayerProblem problem) {
   // For each smaller tile, the largest mean of an expert's rows at which `choose_hopper_tile` takes
   // it, and the most rows that it holds. 9 + 1.5 * sqrt(9) <= 14, and 44 + 3 * sqrt(44) <= 64.
   const Heights heights = heights_of(problem);
-  const int slim = heights.slim < heights.middle ? heights.slim_in_three : 0;
+  const int slim = heights.slim < heights.middle ? heights.slim_in_three_stages() : 0;
   const std::pair<int, int> limits[] = {
       {9, kNarrowTile.tokens}, {44, slim}, {heights.middle_mean, heights.middle}};
   static_assert(std::extent_v<decltype(limits)> + 1 == Batches::kMaxPasses);

@@ -69,7 +69,7 @@ constexpr Tile fp8_tile(Scales scales) {
       .tokens = scales == Scales::kE8M0 ? 112 : 128, .strips = 2, .warps = 8, .blocks_per_sm = 1};
 }
 constexpr int kWideTileStep = 16;  // between most widths that their main loops are compiled for
-constexpr int kMaxShortGroupTokens = 64;  // that leave room for unscaled sums
+constexpr int kMaxShortGroupTokens = slim_tile(false).tokens;  // that leave room for unscaled sums
 
 // These formats have kernels for short groups alone, with more main loops, and one in the wide tile
 // among them. Elsewhere, and in the fused kernel, short groups are too rare to be worth those.
