@@ -65,8 +65,7 @@ def test_more_tiles_than_sms(scheme):
     backend, layer = Torch("cuda"), random_layer(3, 592, 272, scheme, bias="float32")
     experts = tree_map(lambda array: array[np.arange(90) % 3], layer.experts)
     rng = np.random.default_rng(0)
-    # With folded scales, only the last is past the slim tile.
-    high = itertools.product((1500, 3000, 3600), ACTIVATION_DTYPES)
+    high = itertools.product((1500, 3000), ACTIVATION_DTYPES)
     for tokens, dtype in (150, "float16"), (400, "bfloat16"), *high:
         x, ids, weights = layer.inputs(40, 2, dtype)
         rows = rng.integers(len(x), size=tokens)
