@@ -58,20 +58,34 @@ def test_every_block_height(backend, scheme):
     layer.check(backend, *layer.loaded_inputs(LOADS["wide"]))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("scheme", KERNELS, ids=str)
-def test_more_tiles_than_sms(scheme):
-    """Each thread block goes from tile to tile, and its pipeline wraps many times."""
-    backend, layer = Torch("cuda"), random_layer(3, 592, 272, scheme, bias="float32")
+def check_many_tiles(layer, batches):
+    """Runs 30 copies of the layer's 3 experts, on each batch's number of tokens and dtype."""
+    backend = Torch("cuda")
     experts = tree_map(lambda array: array[np.arange(90) % 3], layer.experts)
     rng = np.random.default_rng(0)
-    high = itertools.product((1500, 3000), ACTIVATION_DTYPES)
-    for tokens, dtype in (150, "float16"), (400, "bfloat16"), *high:
+    for tokens, dtype in batches:
         x, ids, weights = layer.inputs(40, 2, dtype)
         rows = rng.integers(len(x), size=tokens)
         copies = ids[rows] + 3 * rng.integers(30, size=(tokens, 2))
         y = backend.moe(x[rows], experts, copies, weights[rows])
         layer.assert_close(y, layer.expected(x, ids, weights)[rows], f"at T={tokens}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_more_tiles_than_sms(scheme):
+    """Each thread block goes from tile to tile, and its pipeline wraps many times."""
+    high = itertools.product((1500, 3000), ACTIVATION_DTYPES)
+    layer = random_layer(3, 592, 272, scheme, bias="float32")
+    check_many_tiles(layer, [(150, "float16"), (400, "bfloat16"), *high])
+
+
+@pytest.mark.gpu
+@each_dtype
+def test_more_tiles_than_sms_with_folded_scales(dtype):
+    """A bias would rule those out. The sizes take the slim tile twice, then the higher two."""
+    batches = [(tokens, dtype) for tokens in (2200, 3000, 3600, 6000)]
+    check_many_tiles(random_layer(3, 592, 272), batches)
 
 
 def make_dense(scheme, fields, scales, **others):
