@@ -58,7 +58,7 @@ __device__ __forceinline__ void feed(const Ctx& context, int gemm, Task task,
 
   const unsigned before = (gemm ? chores + arguments.phases[0].tiles : 0) +
                           (!task.chore && arguments.phases[gemm].chores ? chores : 0);
-  const hopper::PanelCopier<Ctx> weights(context, block.expert, task.index);
+  const hopper::PanelCopier<Ctx> weights(context, block, task.index);
   await_progress(scratch.progress[task.block], before * Ctx::kWarps, [&] {
     if (!task.chore) weights.prefetch();
   });

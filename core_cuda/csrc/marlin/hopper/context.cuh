@@ -76,6 +76,7 @@ struct Arguments {
   int run;        // tiles of one block that a worker takes in a row
   int runs;       // in a block
   int band;       // blocks that take turns, so that they find their weights in L2
+  int busy_rows;  // a block of so many likely shares its weights with others
   int teams;      // in a thread block
   int shares;     // of a tile's steps: the teams of a cluster, which is one worker
   bool splits;    // workers may share a tile

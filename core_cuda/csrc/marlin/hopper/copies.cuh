@@ -13,14 +13,16 @@ alignas(16) static __device__ const char kZeros[6 << 10] = {};
 template <class Ctx>
 class PanelCopier {
  public:
-  __device__ PanelCopier(const Ctx& context, int expert, int row_tile) : context_(context) {
+  __device__ PanelCopier(const Ctx& context, RowBlock block, int row_tile) : context_(context) {
     const PackedMatrix& matrix = context.matrix();
     // Past the matrix's end it takes the last panel again, which is simpler than taking none.
     const int panel = min(row_tile * Ctx::kPanels + panel_in_tile(), matrix.panels() - 1);
-    const unsigned before = matrix.matrix(expert) * matrix.panels() + panel;
+    const unsigned before = matrix.matrix(block.expert) * matrix.panels() + panel;
     codes_ = matrix.codes.template as<char>() +
              uint64_t{before} * (matrix.squares() * sizeof(typename Ctx::Codes));
     line_ = before * matrix.groups;
+    // A busy expert's other blocks should find its weights in L2. Narrow tiles gain nothing by it.
+    busy_ = !Ctx::kNarrow && block.count == context.arguments.busy_rows;
   }
 
   __device__ __forceinline__ void copy(unsigned step, int stage) const {
@@ -29,7 +31,8 @@ class PanelCopier {
     ptx::Barrier& full = context_.full(stage);
     ptx::arrive_expecting(full, arguments.panel_bytes);
     for_each_part(step, stage, [&](char* target, const void* source, const StepPart& part) {
-      ptx::copy_bulk(target, source, part.bytes, full, arguments.cache_policy);
+      ptx::copy_bulk(target, source, part.bytes, full,
+                     busy_ ? ptx::kEvictNormally : arguments.cache_policy);
     });
   }
 
@@ -77,6 +80,7 @@ class PanelCopier {
   const Ctx& context_;
   const char* codes_;
   unsigned line_;  // of 64 scales; 32 bits reach past any GPU's memory
+  bool busy_;
 };
 
 // Gathers a block's input rows, some at each pass of the copying threads. Their indices stay in

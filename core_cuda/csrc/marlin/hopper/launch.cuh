@@ -118,11 +118,13 @@ Arguments describe_gemm(const LayerProblem& problem, const Projection& projectio
   arguments.batch_invariant = problem.batch_invariant;
   describe_steps<Ctx>(arguments);
   arguments.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
-  const int one_block_each = problem.routing.experts * projection.blocks.shape.capacity;
+  const int capacity = projection.blocks.shape.capacity;
+  const int one_block_each = problem.routing.experts * capacity;
   arguments.band = std::clamp(problem.likely_slots() / one_block_each, 1, 8);
   // Weights that are read once should not push the inputs out of L2.
   arguments.cache_policy =
       problem.likely_slots() <= one_block_each ? ptx::kEvictFirst : ptx::kEvictNormally;
+  arguments.busy_rows = problem.most_rows() > capacity ? capacity : 0;
   return arguments;
 }
 

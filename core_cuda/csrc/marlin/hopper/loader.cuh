@@ -25,7 +25,7 @@ class Loader {
       const RowBlock block = grouping_.open(run.block, false);
       for (int tiles = arguments_.run; tiles > 0 && started < stages(); --tiles, ++run.row_tile) {
         write_note(context_, grouping_, context_.note(note++), block, run);
-        const PanelCopier<Ctx> weights(context_, block.expert, run.row_tile);
+        const PanelCopier<Ctx> weights(context_, block, run.row_tile);
 #pragma unroll 1
         for (int step = run.begin + context_.share; step < run.end && started < stages();
              step += context_.shares()) {
@@ -49,7 +49,7 @@ class Loader {
       // A ring that holds whole rows comes round to the same inputs, and finds them in place.
       int missing = arguments_.resident ? stages() : INT32_MAX;
       for (int tiles = arguments_.run; tiles > 0; --tiles, ++run.row_tile) {
-        const PanelCopier<Ctx> weights(context_, block.expert, run.row_tile);
+        const PanelCopier<Ctx> weights(context_, block, run.row_tile);
         feeder_.wait_for_room(context_);
         if (feeder_.started == 0)
           write_note(context_, grouping_, context_.note(feeder_.note), block, run);
