@@ -15,7 +15,7 @@ from tests.support.small_checkpoints import BF16, PREFIX, Checkpoint
 from tests.support.small_dialects import Plain
 from tests.support.threaded_ranks import options_of, run_ranks
 from twinmoe import _expert_parallel, _host
-from twinmoe._checkpoints import loading
+from twinmoe._checkpoints import loading, saving
 from twinmoe._cli.main import main
 
 frameworks = only("torch", "jax")
@@ -140,11 +140,47 @@ def test_requantizing_keeps_downs_format(tmp_path):
     assert oracle.relative_error(tm.dequantize(module.block.experts)[2], -down) < 0.01
 
 
+def repeat_second(array):
+    return array[np.minimum(np.maximum(np.arange(len(array)), 1), len(array) - 1)]
+
+
+@frameworks
+@pytest.mark.parametrize(
+    "move", [lambda a: np.flip(a, 0), lambda a: np.roll(a, 3, 0), repeat_second]
+)
+def test_a_tree_map_reorders_mixed_experts(backend, tmp_path, move):
+    checkpoint = three_formats()
+    block = load(checkpoint.save(tmp_path / "mixed"))
+    moved, order = tree_map(lambda a: move(a).copy(), block.experts), move(np.arange(8))
+    wanted = tuple(each[order] for each in checkpoint.experts)
+    assert_same_bits(backend.dequantize(moved), wanted)
+    ids, weights = np.arange(48, dtype="i4").reshape(24, 2) % 7, np.full((24, 2), 0.5, "f4")
+    want = backend.moe(X, block.experts, order[ids].astype("i4"), weights)
+    assert_same_bits(backend.moe(X, moved, ids, weights), want)
+
+    def save():
+        saving.save_block(lambda _, a: a, replace(block, experts=moved), tmp_path / "saved", 1)
+
+    if move is repeat_second:
+        with pytest.raises(ValueError, match="cannot be saved once one has replaced another"):
+            save()
+    else:
+        save()
+        assert_same_bits(HOST.dequantize(load(tmp_path / "saved").experts), wanted)
+
+
 @frameworks
 def test_what_cannot_take_mixed_experts_says_so(backend, tmp_path):
     experts = load(three_formats().save(tmp_path)).experts
     ids, weights = np.zeros((24, 1), "i4"), np.ones((24, 1), "f4")
-    for cut in lambda a: a[:4], lambda a: np.resize(a, (8, *a.shape[1:])):
+    for cut in (
+        lambda a: a[:4],
+        lambda a: a[4:],
+        lambda a: a[::2].copy(),
+        lambda a: np.resize(a, (8, *a.shape[1:])),
+        lambda a: np.stack([a] * 8),
+        lambda a: a[None],
+    ):
         with pytest.raises(ValueError, match="mixed formats cannot be sliced"):
             backend.moe(X, tree_map(cut, experts), ids, weights)
     with pytest.raises(ValueError, match="clamp of experts in mixed formats cannot be replaced"):

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -293,6 +294,19 @@ def test_other_models_that_cannot_be_saved(plain, tmp_path):
     model = load(plain, "int4")
     model.model.layers[0].extra = torch.nn.Linear(2, 2)
     assert_refused(model, tmp_path, r"layers\.0\.extra\.weight cannot be saved")
+
+
+def test_a_swapped_block_is_saved_only_if_the_config_describes_it(plain, tmp_path):
+    model = load(plain, "int4")
+    layer = model.model.layers[1]
+    layer.mlp = load(plain, "int4", num_experts_per_tok=3).model.layers[1].mlp
+    assert_refused(model, tmp_path, r"1\.mlp cannot be saved: its router\.top_k is 3, but .* 2")
+    block = load(plain, "int8").model.layers[1].mlp.block
+    layer.mlp = type(layer.mlp)(replace(block, experts=replace(block.experts, clamp=1.0)))
+    assert_refused(model, tmp_path, r"experts\.clamp is 1\.0")
+    layer.mlp = type(layer.mlp)(block)
+    model.save_pretrained(tmp_path / "saved")
+    assert_reads_back(model, tmp_path / "saved")
 
 
 def test_a_model_over_ranks_is_refused(plain, tmp_path):

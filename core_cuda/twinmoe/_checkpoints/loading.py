@@ -34,7 +34,7 @@ from twinmoe._weights import (
 )
 from twinmoe._weights import identity as _identity
 from twinmoe._weights.formats import QUANTIZED_FORMATS, name_formats
-from twinmoe._weights.mixed import make_map
+from twinmoe._weights.mixed import close_parts, make_map
 from twinmoe._weights.packing import Form, Stored, pack_experts, pack_weight
 from twinmoe._weights.trees import map_arrays
 
@@ -79,13 +79,11 @@ def _load_mixed(
     call: Call[Array], target: Target[Array], experts: StoredMixed, advance: Callable[[int], None]
 ) -> MixedExperts[Array]:
     used = sorted(set(experts.owners))
-    owners = "".join(str(used.index(owner)) for owner in experts.owners)
     parts = [replace(experts.parts[n], weight_inputs=experts.weight_inputs) for n in used]
     assert experts.identity is not None
-    return MixedExperts(
+    mixed: MixedExperts[Array] = MixedExperts(
         _parts=tuple(_load_experts(call, target, part, advance) for part in parts),
-        _maps=tuple(target.upload(make_map(owners, part)) for part in range(len(parts))),
-        _owners=owners,
+        _maps=tuple(target.upload(make_map(experts.owners, part)) for part in used),
         _identity=target.upload(experts.identity),
         format=experts.format,
         group_size=experts.group_size,
@@ -96,6 +94,7 @@ def _load_mixed(
         clamp=experts.clamp,
         weight_inputs=experts.weight_inputs,
     )
+    return cast(MixedExperts[Array], close_parts(mixed))
 
 
 def pack_chunks(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from twinmoe._checkpoints.experts import StoredExperts, check_biases
 from twinmoe._checkpoints.matrix import Matrix
-from twinmoe._weights.mixed import MAX_PARTS
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,9 +60,6 @@ def settle_each_form(
         return settle(found)
     groups = [{n: expert for n, expert in found.items() if forms[n] == kind} for kind in kinds]
     firsts = [next(iter(group.values())) for group in groups]
-    if len(kinds) > MAX_PARTS:
-        label = firsts[-1][0].stored.codes.label
-        raise ValueError(f"{label}'s layer has experts in over {MAX_PARTS} formats")
     for expert in firsts:
         for matrix, model in zip(expert, firsts[0], strict=True):
             check_biases(matrix, model)

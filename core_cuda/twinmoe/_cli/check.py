@@ -25,6 +25,7 @@ from twinmoe._cli.runners import (
 )
 from twinmoe._functional import layer as _layer
 from twinmoe._weights import Array, Block, Experts, MixedExperts, unpacking
+from twinmoe._weights.mixed import list_parts
 from twinmoe._weights.trees import map_arrays
 
 TOLERANCE = 0.01
@@ -58,8 +59,8 @@ def _run_expert(
 ) -> Wide:
     place = index
     if isinstance(experts, MixedExperts):
-        owners, parts = experts._owners, experts._parts
-        experts, place = parts[int(owners[index])], owners[:index].count(owners[index])
+        places = ((part, int(runner.download(own)[index])) for part, own in list_parts(experts))
+        experts, place = max(places, key=itemgetter(1))
     one = map_arrays(itemgetter(slice(place, place + 1)), experts)
     weights = [
         runner.download(w)[0] for w in unpacking.dequantize(runner.call, one) if w is not None

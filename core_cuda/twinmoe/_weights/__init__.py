@@ -95,18 +95,18 @@ class Experts(RoutedExperts[Array]):
 class MixedExperts(RoutedExperts[Array]):
     """A layer whose checkpoint has its experts in several formats. The fields are the commonest's.
 
-    It stands in for `Experts` where tokens come with their ids. A tree map can move it, but cannot
-    slice or permute the experts.
+    It stands in for `Experts` where tokens come with their ids. A tree map can move, flip or roll
+    it, but cannot slice or gather the experts.
     """
 
-    _parts: tuple[Experts[Array], ...] = field(repr=False)
+    _parts: tuple[Experts[Array], ...] = field(repr=False)  # see mixed.py
     _maps: tuple[Array, ...] = field(repr=False)  # each part's `expert_map`
-    _owners: str = field(repr=False, metadata=STATIC)  # for each expert, the digit of its part
     group_size: int | None = field(metadata=STATIC)
 
     @property
     def num_experts(self) -> int:
-        return len(self._owners)
+        identity: Any = self._identity
+        return int(identity.shape[0])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

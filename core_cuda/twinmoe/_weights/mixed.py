@@ -1,14 +1,21 @@
-"""Makes `MixedExperts`, and takes them apart."""
+"""Makes `MixedExperts`, and takes them apart.
+
+Their parts hold fewer experts than the layer, in an order that the maps refer to. So each of a
+part's arrays lies behind an extra axis of one entry: a tree map that reorders axis 0 then moves the
+maps alone, and any that cuts or gathers it changes a shape, which `list_parts` refuses.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmoe._weights import Array, Experts, MixedExperts
-
-MAX_PARTS = 10  # as `MixedExperts._owners` has a digit for each
+from twinmoe._specs import Spec
+from twinmoe._weights import IDENTITY_WORDS, Array, Block, Experts, MixedExperts
+from twinmoe._weights.trees import map_arrays
 
 
 class Part(NamedTuple):
@@ -16,35 +23,66 @@ class Part(NamedTuple):
     expert_map: Any
 
 
-def list_ids(owners: str, part: int) -> list[int]:
-    return [expert for expert, owner in enumerate(owners) if owner == str(part)]
+def make_map(owners: Sequence[int], part: int) -> NDArray[np.int32]:
+    own = np.equal(owners, part)
+    return np.where(own, own.cumsum() - 1, -1).astype(np.int32)
 
 
-def make_map(owners: str, part: int) -> NDArray[np.int32]:
-    ids, expert_map = list_ids(owners, part), np.full(len(owners), -1, np.int32)
-    expert_map[ids] = np.arange(len(ids))
-    return expert_map
+def _reshape_parts(tree: Any, old: int, new: tuple[int, ...]) -> Any:
+    """Replaces `old` axes by `new` ones, after any of stacked layers."""
+    if isinstance(tree, Block):
+        return replace(tree, experts=_reshape_parts(tree.experts, old, new))
+    if not isinstance(tree, MixedExperts):
+        return tree
+    depth = len(tree._identity.shape) - 2
+
+    def reshape(array: Any) -> Any:
+        shape = *array.shape[:depth], *new, *array.shape[depth + old :]
+        return Spec(shape, array.dtype) if isinstance(array, Spec) else array.reshape(shape)
+
+    return replace(tree, _parts=map_arrays(reshape, tree._parts))
+
+
+def open_parts(tree: Any) -> Any:
+    """Any weights, with the parts of `MixedExperts` as ordinary `Experts`."""
+    return _reshape_parts(tree, 1, ())
+
+
+def close_parts(tree: Any) -> Any:
+    """Undoes `open_parts`."""
+    return _reshape_parts(tree, 0, (1,))
 
 
 def list_parts(mixed: MixedExperts[Any]) -> list[Part]:
-    parts = list(map(Part, mixed._parts, mixed._maps))
-    for index, (experts, expert_map) in enumerate(parts):
-        sizes = experts.num_experts, tuple(expert_map.shape)
-        if sizes != (mixed._owners.count(str(index)), (mixed.num_experts,)):
-            raise ValueError(
-                "experts in mixed formats cannot be sliced, permuted or stacked; to shard them, "
-                "give load_block a shard"
-            )
+    shapes = [tuple(part._identity.shape) for part in mixed._parts]
+    whole = all(len(shape) == 3 and shape[0] == 1 for shape in shapes)
+    if not whole or tuple(mixed._identity.shape) != (sum([s[1] for s in shapes]), IDENTITY_WORDS):
+        raise ValueError(
+            "experts in mixed formats cannot be sliced, gathered or stacked; to shard them, give "
+            "load_block a shard"
+        )
+    for part in mixed._parts:
         for name in "hidden_act", "clamp", "weight_inputs":
-            if getattr(experts, name) != getattr(mixed, name):
+            if getattr(part, name) != getattr(mixed, name):
                 raise ValueError(f"the {name} of experts in mixed formats cannot be replaced")
-    return parts
+    return list(map(Part, open_parts(mixed)._parts, mixed._maps))
+
+
+def list_ids(expert_map: NDArray[Any], count: int) -> list[int]:
+    """The id of each of a part's `count` experts."""
+    ids = np.flatnonzero(expert_map >= 0)
+    if sorted(expert_map[ids]) != list(range(count)):
+        raise ValueError("experts in mixed formats cannot be saved once one has replaced another")
+    listed: list[int] = ids[np.argsort(expert_map[ids])].tolist()
+    return listed
 
 
 def join_parts(
-    concatenate: Callable[[list[Array]], Array], mixed: MixedExperts[Array], arrays: Sequence[Array]
+    concatenate: Callable[[list[Array]], Array], mixed: MixedExperts[Any], arrays: Sequence[Any]
 ) -> Array:
     """An array with the expert on axis 0, from one for each part."""
     joined: Any = concatenate(list(arrays))
-    in_order: Array = joined[np.argsort(np.argsort(list(mixed._owners), kind="stable"))]
+    starts = accumulate(map(len, arrays[:-1]), initial=0)
+    places = sum((own >= 0) * (own + start) for own, start in zip(mixed._maps, starts, strict=True))
+    in_order: Array = joined[places]
     return in_order

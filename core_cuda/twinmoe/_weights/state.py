@@ -21,16 +21,9 @@ from twinmoe._checkpoints.input_scales import check_input_scales
 from twinmoe._declare import Call
 from twinmoe._host import Host, spec_of
 from twinmoe._specs import Spec, check_array
-from twinmoe._weights import (
-    Block,
-    Experts,
-    MixedExperts,
-    Packed,
-    Weight,
-    identity,
-    unpacking,
-)
+from twinmoe._weights import Block, Experts, Packed, Weight, identity, unpacking
 from twinmoe._weights.formats import HIDDEN_ACTS
+from twinmoe._weights.mixed import close_parts, open_parts
 from twinmoe._weights.packing import Form, Stored, pack_experts, pack_weight
 from twinmoe._weights.trees import by_name, join_names, map_named
 
@@ -66,7 +59,7 @@ _WEIGHT_FIELDS = "format", "group_size", "out_features", "in_features"
 
 
 def list_entries(tree: Any, unpack: Callable[[Any], dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for name, node in by_name(tree, _PACKED).items():
+    for name, node in by_name(open_parts(tree), _PACKED).items():
         if not isinstance(node, _PACKED):
             yield name, node
             continue
@@ -87,8 +80,6 @@ def _describe(tree: Any) -> dict[str, Any]:
     description: dict[str, Any] = {"version": VERSION}
     if tree.router:  # a model may keep its own
         description |= read("router", tree.router, _ROUTER_FIELDS)
-    if isinstance(tree.experts, MixedExperts):
-        description["experts.owners"] = tree.experts._owners
     for name, experts in by_name(tree, (Experts,)).items():
         if isinstance(experts, Experts):
             description |= read(name, experts, _EXPERTS_FIELDS)
@@ -249,4 +240,4 @@ def from_state(specs: Any, state: Mapping[str, Any], pack: Callable[..., Any] | 
             return replace(packed, _input_scales=state[join_names(name, _INPUT_SCALES)])
         return packed
 
-    return map_named(restore, specs, _PACKED)
+    return close_parts(map_named(restore, open_parts(specs), _PACKED))

@@ -6,6 +6,9 @@ from typing import Any
 
 from twinmoe._weights import PYTREES, tree_fields
 
+# Listed ahead, since torch.compile cannot trace `tree_fields`.
+_CHILDREN = {pytree: tree_fields(pytree)[0] for pytree in PYTREES}
+
 
 def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if type(tree) is tuple:
@@ -14,7 +17,7 @@ def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
         return None if tree is None else function(tree, *others)
     children = {
         name: map_arrays(function, *(getattr(each, name) for each in (tree, *others)))
-        for name in tree_fields(type(tree))[0]
+        for name in _CHILDREN[type(tree)]
     }
     node: Any = tree
     return replace(node, **children)
@@ -30,7 +33,7 @@ def map_named(
         return None if tree is None else function(name, tree)
     children = {
         child: map_named(function, getattr(tree, child), whole, join_names(name, child.lstrip("_")))
-        for child in tree_fields(type(tree))[0]
+        for child in _CHILDREN[type(tree)]
     }
     node: Any = tree
     return replace(node, **children)

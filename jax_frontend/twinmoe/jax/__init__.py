@@ -24,6 +24,7 @@ from twinmoe.jax._binding import call as _call
 from twinmoe.jax._expert_parallel import combine, dispatch, expert_parallel_moe
 from twinmoe.jax._fused import fused_buffer
 from twinmoe.jax._load import load_block, load_blocks, load_tensor, load_weight, save_block
+from twinmoe.jax._mixed import jit_if_mixed as _jit_if_mixed
 from twinmoe.jax._packing import pack_experts, unpack_experts
 from twinmoe.jax._stages import combine_tokens, group_tokens, grouped_matmul
 
@@ -106,7 +107,8 @@ def moe(
     def run(experts: _typing.Any, x: jax.Array, *tokens: _typing.Any) -> jax.Array:
         ids, weights, x_scales = tokens
         options = activations, batch_invariant, None, expert_map, x_scales, name
-        return _layer.moe(_call, x, experts, ids, weights, *options)
+        layer = _jit_if_mixed(_layer.moe, experts, x=x, ids=ids, weights=weights)
+        return layer(_call, x, experts, ids, weights, *options)
 
     tokens = x, ids, weights, x_scales
     if isinstance(experts, _TensorShards):
@@ -164,7 +166,9 @@ def moe_block(
     def run(block: Block[jax.Array], x: jax.Array, *tokens: _typing.Any) -> jax.Array:
         padding, token_ids = tokens
         if options is None:
-            return _layer.moe_block(_call, x, block, activations, batch_invariant, token_ids)
+            experts = getattr(block, "experts", None)
+            layer = _jit_if_mixed(_layer.moe_block, experts, x=x, token_ids=token_ids)
+            return layer(_call, x, block, activations, batch_invariant, token_ids)
         ranks = _group.Group(group)
         return _parallel.moe_block(_call, ranks, x, block, padding, options, token_ids)
 

@@ -38,8 +38,10 @@ def _blank(tree: Any) -> Any:
 
 def _count_leading(tree: Any) -> int:
     """The axes of layers and of tensor shards."""
-    arrays = by_name(tree)
-    return int(next(a for name, a in arrays.items() if name.endswith("codes")).ndim - _CODES_RANK)
+    plain = _unwrap(tree)
+    if isinstance(plain, Block):
+        return int(plain.experts._identity.ndim - 2)
+    return int(plain._packed.codes.ndim - _CODES_RANK)
 
 
 def _lift(function: Callable[[Any], Any], tree: Any) -> Callable[[Any], Any]:

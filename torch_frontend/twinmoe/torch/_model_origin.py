@@ -30,6 +30,7 @@ class Place:
         stacked: transformers reads the routed experts only as stacks.
         shared: the shared expert's projections.
         gates: the name and shape of each array of the router, and of "shared_gate".
+        traits: what the config says of it, as `list_traits` gives that.
     """
 
     module: str
@@ -38,6 +39,7 @@ class Place:
     stacked: bool = False
     shared: dict[str, str] = field(default_factory=dict)
     gates: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
+    traits: dict[str, object] = field(default_factory=dict)
 
 
 def _name_of(source: Source) -> str:

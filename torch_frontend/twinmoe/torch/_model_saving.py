@@ -17,7 +17,7 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from torch import Tensor, nn
 from twinmoe._checkpoints.files import Location
-from twinmoe._checkpoints.saving.model import PackedLayers
+from twinmoe._checkpoints.saving.model import PackedLayers, check_traits, list_traits
 from twinmoe._checkpoints.sources import check_finite
 from twinmoe._checkpoints.writing import check_destination, drafting, write_shards
 from twinmoe._host import Host
@@ -48,6 +48,7 @@ def _add_packed(
     if module.group is not None:
         raise ValueError("a model that was loaded with group= cannot be saved: it lacks experts")
     tree = module._tree()
+    check_traits(name, tree, place.traits)
     if isinstance(tree, Weight):
         layers.add_dense(tree, {"weight": place.module}, {"weight": name})
         return {}
@@ -182,6 +183,9 @@ def _extend(base: Any) -> Any:
 
 
 def make_saveable(model: nn.Module, origin: Origin) -> None:
+    for name, place in origin.places.items():
+        packed: Any = model.get_submodule(name)
+        place.traits = list_traits(packed._tree())
     for prefix, part in model.named_modules():
         own = [
             p for name, p in origin.places.items() if name.startswith(prefix + "." * bool(prefix))

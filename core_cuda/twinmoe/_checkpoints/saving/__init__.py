@@ -13,6 +13,7 @@ from twinmoe._checkpoints.files import Location
 from twinmoe._checkpoints.input_scales import check_input_scales
 from twinmoe._checkpoints.layer import find_layer
 from twinmoe._checkpoints.loading import read_integer
+from twinmoe._checkpoints.mixed import StoredMixed
 from twinmoe._checkpoints.saving.family import choose_family, router_tensors
 from twinmoe._checkpoints.saving.schemes import Scheme, describe_quantization
 from twinmoe._checkpoints.saving.weights import split_formats
@@ -35,8 +36,9 @@ def _check_loadable(layer: int, draft: Path) -> None:
         map_arrays(read, stored.router)
         map_arrays(read, stored.shared_gate)
         for experts in filter(None, (stored.experts, stored.shared)):
-            for _ in read_chunks(experts.projections):
-                pass
+            for part in experts.parts if isinstance(experts, StoredMixed) else [experts]:
+                for _ in read_chunks(part.projections):
+                    pass
     except ValueError as error:
         cause = re.sub(rf"{re.escape(str(draft))}\S*: ", "", str(error))
         raise ValueError(f"block cannot be saved, as it would not load: {cause}") from None

@@ -14,12 +14,47 @@ from twinmoe._checkpoints.saving.weights import ALL_EXPERTS, Exporter, one_of, s
 from twinmoe._checkpoints.sources import E8M0, check_finite
 from twinmoe._declare import Call
 from twinmoe._host import Host
-from twinmoe._weights import Array, Experts, Weight
+from twinmoe._weights import Array, Experts, Router, Weight, tree_fields
 from twinmoe._weights.formats import FP8_BLOCK_ROWS
+from twinmoe._weights.trees import by_name
 
 Modules = Mapping[str, str]  # by projection, as in `Exporter.tensors`
 
 _INSTEAD = "save the model's state_dict() instead"
+_EXPERTS_TRAITS = (
+    "num_experts",
+    "hidden_size",
+    "intermediate_size",
+    "hidden_act",
+    "clamp",
+    "weight_inputs",
+)
+
+
+def list_traits(tree: Any) -> dict[str, object]:
+    """What a model's config decides of a `Block` or a `Weight`, whatever its format."""
+    if isinstance(tree, Weight):
+        shape = tree.out_features, tree.in_features
+        return {"shape": shape, "having a bias": tree._packed.bias is not None}
+    traits: dict[str, object] = {"having a shared_gate": tree.shared_gate is not None}
+    if tree.router:
+        traits |= {f"router.{name}": getattr(tree.router, name) for name in tree_fields(Router)[1]}
+        traits |= {f"router.{n}'s shape": tuple(a.shape) for n, a in by_name(tree.router).items()}
+    for role, experts in ("experts", tree.experts), ("shared", tree.shared):
+        if experts is not None:
+            traits |= {f"{role}.{name}": getattr(experts, name) for name in _EXPERTS_TRAITS}
+            traits[f"{role} having biases"] = any(n.endswith("bias") for n in by_name(experts))
+    return traits
+
+
+def check_traits(name: str, tree: Any, configured: Mapping[str, object]) -> None:
+    own = list_traits(tree)
+    for trait in {**own, **configured}:
+        if own.get(trait) != configured.get(trait):
+            raise ValueError(
+                f"{name} cannot be saved: its {trait} is {own.get(trait)}, but the model's config "
+                f"gives {configured.get(trait)}; pass config keys to from_pretrained to change them"
+            )
 
 
 class _Part(NamedTuple, Generic[Array]):

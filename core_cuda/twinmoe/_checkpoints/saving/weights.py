@@ -196,5 +196,7 @@ def split_formats(
     held: Any = weights
     if not isinstance(held, MixedExperts):
         return [Exporter(call, download, weights)]
-    parts = enumerate(list_parts(held))
-    return [Exporter(call, download, part.experts, list_ids(held._owners, n)) for n, part in parts]
+    return [
+        Exporter(call, download, part, list_ids(download(expert_map), part.num_experts))
+        for part, expert_map in list_parts(held)
+    ]
