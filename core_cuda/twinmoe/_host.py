@@ -36,6 +36,9 @@ def call(
 class Target:
     """The host's memory, for `_checkpoints.loading`."""
 
+    def stage(self, shape: tuple[int, ...], dtype: str) -> Host:
+        return np.empty(shape, dtype)
+
     def upload(self, array: Host) -> Host:
         return array
 

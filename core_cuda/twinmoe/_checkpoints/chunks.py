@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,15 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinmoe._checkpoints.experts import Projections
-from twinmoe._checkpoints.sources import Source
+from twinmoe._checkpoints.sources import read_stack
 from twinmoe._weights.packing import Stored
 
 # A chunk exists twice on the host, one being read while the other is used, and on the device once
 # as uploaded and once packed.
 CHUNK_BYTES = 2**26
 _READ_THREADS = 8
+_TASK_BYTES = 2**22
 
 Chunk = list[Stored[NDArray[Any]]]
+Stage = Callable[[tuple[int, ...], str], NDArray[Any]]
 
 
 def count_bytes(experts: list[Projections]) -> int:
@@ -37,34 +39,39 @@ def _choose_step(experts: list[Projections]) -> int:
     return next((step for step in range(most, most // 2, -1) if count % step == 0), most)
 
 
-def _allocate(projections: Projections, count: int) -> Chunk:
+def _allocate(projections: Projections, count: int, stage: Stage) -> Chunk:
     return [
-        Stored._make(
-            each and np.empty((count, *each.spec.shape), each.spec.dtype) for each in stored
-        )
+        Stored._make(each and stage((count, *each.spec.shape), each.spec.dtype) for each in stored)
         for stored in projections
     ]
 
 
-def _fill(stored: Stored[Source], buffers: Stored[NDArray[Any]], slot: int) -> None:
-    for source, buffer in zip(stored, buffers, strict=True):
-        if source and buffer is not None:
-            source.read_into(buffer[slot])
+def _list_reads(batch: list[Projections], chunk: Chunk) -> Iterator[tuple[Any, NDArray[Any]]]:
+    """Each is one array of consecutive experts: the arguments of `read_stack`."""
+    for alike, buffers in zip(zip(*batch, strict=True), chunk, strict=True):
+        for sources, buffer in zip(zip(*alike, strict=True), buffers, strict=True):
+            if buffer is not None:
+                step = max(_TASK_BYTES // buffer[0].nbytes, 1)
+                for start in range(0, len(batch), step):
+                    own = sources[start : start + step]
+                    yield own, buffer[start : start + len(own)]
 
 
-def read_chunks(experts: list[Projections]) -> Iterator[Chunk]:
-    """Yields the projections of consecutive experts. Asking for more frees a chunk for reuse."""
+def read_chunks(experts: list[Projections], stage: Stage = np.empty) -> Iterator[Chunk]:
+    """Yields the projections of consecutive experts. Asking for more frees a chunk for reuse.
+
+    `stage` makes a host buffer of a shape and a dtype.
+    """
     step = _choose_step(experts)
     batches = [experts[start : start + step] for start in range(0, len(experts), step)]
-    buffers = [_allocate(experts[0], step) for _ in batches[:2]]
+    buffers = [_allocate(experts[0], step, stage) for _ in batches[:2]]
     with ThreadPoolExecutor(_READ_THREADS) as pool:
 
         def submit(number: int) -> list[Future[None]]:
             return [
-                pool.submit(_fill, stored, into, slot)
+                pool.submit(read_stack, *task)
                 for batch in batches[number : number + 1]
-                for slot, projections in enumerate(batch)
-                for stored, into in zip(projections, buffers[number % 2], strict=True)
+                for task in _list_reads(batch, buffers[number % 2])
             ]
 
         ahead = submit(0)

@@ -22,6 +22,8 @@ class Config:
     values: dict[str, Any]
     origin: str
     origins: Mapping[str, str] = field(default_factory=dict)
+    # Every matrix of a model asks for the same ones.
+    _sections: dict[str, "Config"] = field(default_factory=dict, init=False, compare=False)
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -34,8 +36,7 @@ class Config:
         return Config(self.values | other.values, self.origin, origins)
 
     def _get(self, key: str, default: object, kinds: tuple[type, ...], wanted: str) -> Any:
-        value = self.values[key] if key in self else default
-        if value is None:
+        if (value := self.values.get(key)) is None and (value := default) is None:
             raise ValueError(f"{self.label(key)} is missing")
         if type(value) not in kinds:
             raise ValueError(f"{self.label(key)} must be {wanted}, not {json.dumps(value):.60}")
@@ -79,7 +80,10 @@ class Config:
         return [str(value) for value in self._get(key, None, (list,), "a list")]
 
     def section(self, key: str) -> "Config":
-        return Config(self._get(key, None, (dict,), "an object"), f"{self.label(key)}.")
+        if key not in self._sections:
+            values = self._get(key, None, (dict,), "an object")
+            self._sections[key] = Config(values, f"{self.label(key)}.")
+        return self._sections[key]
 
     def sections(self, key: str) -> list["Config"]:
         listed = self._get(key, None, (list,), "a list")

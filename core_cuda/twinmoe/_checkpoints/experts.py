@@ -110,10 +110,11 @@ def to_stored(
         found = [np.arange(columns) if each.order is None else each.order for each in ordered]
         return [spread_over_banks(o, matrix.group_size) for o in found] if gathered else found
 
-    order = Computed(matrix.stored.codes.label, Spec((len(ordered), columns), "int32"), orders)
-    return matrix.stored._replace(
-        zeros=None if centred else matrix.stored.zeros, order=order if ordered else None
-    )
+    stored = matrix.stored._replace(zeros=None) if centred else matrix.stored
+    if not ordered:
+        return stored
+    spec = Spec((len(ordered), columns), "int32")
+    return stored._replace(order=Computed(stored.codes.label, spec, orders))
 
 
 def _same_order(first: Matrix, second: Matrix) -> bool:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Sequence
 
 from twinmoe._checkpoints.matrix import Matrix
+from twinmoe._checkpoints.safetensors import keeping_files_open
 from twinmoe._checkpoints.sources import Source, View, read, window
 
 # Gives an expert's matrices by its id, or None if that would take a download.
@@ -20,6 +21,8 @@ _SCALES_EVERY = 16  # experts, since some scales are computed whole for any part
 def _sample(source: Source, count: int) -> bytes:
     """From the start of the middle row."""
     middle = source.spec.shape[0] // 2
+    if isinstance(source, View):  # in fewer steps
+        return read(source.entry(middle).window(0, slice(count))).tobytes()
     return read(window(window(source, 0, slice(middle, middle + 1)), 1, slice(count))).tobytes()
 
 
@@ -35,6 +38,7 @@ def _fingerprint(number: int, matrices: Sequence[Matrix]) -> int:
     return zlib.crc32(b"".join(samples)) % (2**31 - 1) + 1
 
 
+@keeping_files_open()
 def read_fingerprints(find_expert: FindExpert, count: int) -> list[int]:
     """Of every expert of a layer, with 0 for those that cannot be read."""
     fingerprints = []

@@ -102,7 +102,7 @@ def pack_chunks(
 ) -> Iterator[Experts[Array]]:
     """Consecutive runs of the experts. Each must be written before the next is asked for."""
     start = 0
-    for chunk in read_chunks(experts.projections):
+    for chunk in read_chunks(experts.projections, target.stage):
         part = _pack_chunk(call, target, experts, chunk)
         own = experts.take(range(start, start := start + part.num_experts))
         advance(count_bytes(own.projections))
@@ -227,7 +227,7 @@ def load_block(
 
 
 def load_matrix(call: Call[Array], target: Target[Array], matrix: Matrix) -> Weight[Array]:
-    ((stored,),) = read_chunks([[matrix.stored]])
+    ((stored,),) = read_chunks([[matrix.stored]], target.stage)
     return pack_weight(
         call,
         _upload(target, stored),

@@ -11,6 +11,7 @@ from twinmoe._checkpoints.input_scales import read_input_scales
 from twinmoe._checkpoints.matrix import Matrix, Shape
 from twinmoe._checkpoints.mixed import is_mixed, settle_each_form
 from twinmoe._checkpoints.names import find_projections
+from twinmoe._checkpoints.safetensors import keeping_files_open
 from twinmoe._checkpoints.stacks import Stacking, find_stack_names, find_stacked, split_rows
 from twinmoe._weights.formats import HIDDEN_ACTS, ceil_div
 from twinmoe._weights.identity import identify
@@ -112,6 +113,7 @@ def describe_shared(reader: Reader, module: str, design: Design) -> StoredExpert
     return _gather(reader, design, {0: _find_expert(reader, module, design)}, {0: module})
 
 
+@keeping_files_open()
 def describe_routed(
     reader: Reader, prefix: str, index: int, design: Design, ranks: Ranks
 ) -> StoredRouted:

@@ -7,7 +7,9 @@ from several threads, so that is done here.
 import math
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -22,6 +24,7 @@ from twinmoe._checkpoints.files import MAX_JSON_BYTES
 from twinmoe._specs import Spec
 
 _LENGTH_BYTES = 8
+_MOST_OPEN = 4  # files of one thread
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
@@ -31,6 +34,26 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+
+
+class _OpenFiles(threading.local):
+    by_path: dict[Path, int] | None = None
+
+
+_open_files = _OpenFiles()
+
+
+@contextmanager
+def keeping_files_open() -> Iterator[dict[Path, int]]:
+    """For this thread's reads. In a sandboxed container an open costs more than a small read."""
+    outer, opened = _open_files.by_path, dict[Path, int]()
+    try:
+        _open_files.by_path = opened
+        yield opened
+    finally:
+        _open_files.by_path = outer
+        for file in opened.values():
+            os.close(file)
 
 
 @dataclass(frozen=True)
@@ -49,14 +72,21 @@ class Tensor:
 
     def read_bytes(self, offset: int, out: NDArray[np.uint8]) -> None:
         """Not mapped, since a mapped file that shrinks ends the process."""
-        file, done = os.open(self.path, os.O_RDONLY), 0
-        try:
-            while done < len(out):
-                if not (count := os.preadv(file, [out.data[done:]], self.start + offset + done)):
-                    raise ValueError(f"{self.path} is truncated: it ends within {self.name}")
-                done += count
-        finally:
-            os.close(file)
+        if (opened := _open_files.by_path) is not None:
+            return self._read(opened, offset, out)
+        with keeping_files_open() as opened:
+            return self._read(opened, offset, out)
+
+    def _read(self, opened: dict[Path, int], offset: int, out: NDArray[np.uint8]) -> None:
+        if (file := opened.get(self.path)) is None:
+            if len(opened) == _MOST_OPEN:
+                os.close(opened.popitem()[1])
+            file = opened[self.path] = os.open(self.path, os.O_RDONLY)
+        done = 0
+        while done < len(out):
+            if not (count := os.preadv(file, [out.data[done:]], self.start + offset + done)):
+                raise ValueError(f"{self.path} is truncated: it ends within {self.name}")
+            done += count
 
 
 @cache

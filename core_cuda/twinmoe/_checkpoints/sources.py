@@ -1,14 +1,15 @@
 """Arrays that are described but not yet read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmoe._checkpoints.safetensors import Tensor
+from twinmoe._checkpoints.safetensors import Tensor, keeping_files_open
 from twinmoe._specs import E4M3, Spec
 
 E8M0 = "float8_e8m0fnu"
@@ -42,18 +43,28 @@ def read(source: Source) -> NDArray[Any]:
     return out
 
 
-def check_finite(label: str, array: NDArray[Any], holds: str) -> None:
+def _is_finite(array: NDArray[Any], holds: str) -> bool:
     """np.isfinite on narrow floats is slower than the read; two integer maxima are not."""
     if holds not in _NOT_FINITE:
-        return
+        return True
     size, lowest = _NOT_FINITE[holds]
     flat, sign = array.reshape(-1), 1 << (8 * size - 1)
     positive, negative = (int(flat.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
-    if positive >= lowest or negative >= (sign | lowest):
+    return positive < lowest and negative < (sign | lowest)
+
+
+def check_finite(label: str, array: NDArray[Any], holds: str) -> None:
+    if not _is_finite(array, holds):
         raise ValueError(f"{label} holds NaN or Inf")
 
 
-@dataclass(frozen=True)
+@lru_cache
+def _find_strides(spec: Spec) -> tuple[int, ...]:
+    size = np.dtype(spec.dtype).itemsize
+    return tuple(size * math.prod(spec.shape[axis + 1 :]) for axis in range(len(spec.shape)))
+
+
+@dataclass(slots=True)  # not frozen, which would triple the time to make a model's 100,000
 class View:
     """Part of a tensor on disk, as a NumPy view is of an array. `offset` and `strides` are bytes.
 
@@ -69,7 +80,7 @@ class View:
 
     @staticmethod
     def of(tensor: Tensor) -> "View":
-        return View(tensor, tensor.spec, 0, (), tensor.spec.dtype).reshape(*tensor.spec)
+        return View(tensor, tensor.spec, 0, _find_strides(tensor.spec), tensor.spec.dtype)
 
     @property
     def label(self) -> str:
@@ -78,14 +89,12 @@ class View:
     def reshape(self, shape: tuple[int, ...], dtype: str | None = None) -> "View":
         """The same bytes, which must be contiguous, in another shape and dtype."""
         spec = Spec(shape, dtype or self.spec.dtype)
-        size = np.dtype(spec.dtype).itemsize
-        strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return replace(self, spec=spec, strides=strides)
+        return View(self.tensor, spec, self.offset, _find_strides(spec), self.holds)
 
     def entry(self, index: int) -> "View":
         spec = Spec(self.spec.shape[1:], self.spec.dtype)
         offset = self.offset + index * self.strides[0]
-        return replace(self, spec=spec, offset=offset, strides=self.strides[1:])
+        return View(self.tensor, spec, offset, self.strides[1:], self.holds)
 
     def window(self, axis: int, span: slice) -> "View":
         shape, strides = list(self.spec.shape), list(self.strides)
@@ -93,18 +102,22 @@ class View:
         offset = self.offset + taken.start * strides[axis]
         shape[axis], strides[axis] = len(taken), strides[axis] * taken.step
         spec = Spec(tuple(shape), self.spec.dtype)
-        return replace(self, spec=spec, offset=offset, strides=tuple(strides))
+        return View(self.tensor, spec, offset, tuple(strides), self.holds)
 
     def transpose(self) -> "View":
         spec = Spec(self.spec.shape[::-1], self.spec.dtype)
         return replace(self, spec=spec, strides=self.strides[::-1])
 
     def read_into(self, out: NDArray[Any]) -> None:
+        self.read_unchecked(out)
+        if self.holds in _NOT_FINITE:
+            check_finite(self.label, out, self.holds)
+
+    def read_unchecked(self, out: NDArray[Any]) -> None:
         if self.strides == out.strides or out.size <= 1:
             self.tensor.read_bytes(self.offset, out.reshape(-1).view(np.uint8))
         else:
             self._gather(out.view(f"u{out.itemsize}"))
-        check_finite(self.label, out, self.holds)
 
     def _gather(self, out: NDArray[Any]) -> None:
         strides = self.strides
@@ -171,6 +184,19 @@ class Recoded:
             span = slice(first * self.taken, (rows[-1] // self.made + 1) * self.taken)
             band = self.recode(read(self.stored.window(0, span))).view(out.dtype)
             out[start : start + step] = band[skipped :: rows.step][: len(rows)]
+
+
+def read_stack(sources: Sequence[Source], out: NDArray[Any]) -> None:
+    """Into `out`, along axis 0. One check for all spares the threads their turns at the GIL."""
+    views = [each for each in sources if isinstance(each, View)]
+    with keeping_files_open():
+        if len(views) == len(sources) and len({each.holds for each in views}) == 1:
+            for view, slot in zip(views, out, strict=True):
+                view.read_unchecked(slot)
+            if _is_finite(out, views[0].holds):
+                return
+        for source, slot in zip(sources, out, strict=True):  # which names one that is not
+            source.read_into(slot)
 
 
 def take(source: Source, axis: int, indices: NDArray[Any]) -> Source:

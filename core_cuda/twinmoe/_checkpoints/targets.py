@@ -13,6 +13,9 @@ from twinmoe._weights.trees import map_arrays
 class Target(Protocol[Array]):
     """One device of one framework."""
 
+    def stage(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        """An empty host array of the kind that uploads fastest."""
+
     def upload(self, array: NDArray[Any]) -> Array:
         """The result may share the array's memory."""
 

@@ -110,7 +110,8 @@ class Tensors:
     def claim(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> View:
         """The tensor, if it has the shape that the config implies."""
         tensor = self.find(name)
-        check_choice(f"{tensor.label}'s dtype", tensor.spec.dtype, dtypes)
+        if tensor.spec.dtype not in dtypes:
+            check_choice(f"{tensor.label}'s dtype", tensor.spec.dtype, dtypes)
         if tensor.spec.shape != shape:
             raise ValueError(
                 f"{tensor.label} has shape {list(tensor.spec.shape)}, but the config implies "

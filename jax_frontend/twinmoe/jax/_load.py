@@ -77,6 +77,9 @@ class Target:
     def __init__(self, device: Any) -> None:
         self.device = _find_device(device)
 
+    def stage(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
     def upload(self, array: NDArray[Any]) -> jax.Array:
         uploaded: jax.Array = jax.device_put(array, self.device)
         return uploaded

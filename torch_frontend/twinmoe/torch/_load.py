@@ -1,5 +1,6 @@
 """Loads checkpoints into torch tensors, and saves them."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from twinmoe._checkpoints import by_name as _by_name
 from twinmoe._checkpoints import loading as _loading
 from twinmoe._checkpoints import saving as _saving
 from twinmoe._checkpoints import spreading as _spreading
+from twinmoe._checkpoints.chunks import CHUNK_BYTES
 from twinmoe._checkpoints.files import locate
 from twinmoe._checkpoints.targets import parse_device
 from twinmoe._weights import Block, Weight
@@ -51,6 +53,14 @@ class Target:
 
     def __init__(self, device: Device) -> None:
         self.device = _find_device(device)
+
+    def stage(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if self.device.type == "cpu" or size > CHUNK_BYTES:  # torch keeps what it has pinned
+            return np.empty(shape, dtype)
+        with torch.cuda.device(self.device):  # or pinning would start a context on another GPU
+            pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return pinned.numpy().view(dtype).reshape(shape)
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         # Copied on the CPU too, since JAX shares only memory that is aligned as torch's own is.
