@@ -51,6 +51,10 @@ class Epilogue {
     const auto ungated = [&](float value, float) {
       return activation.kind == kRelu2 ? Activation::relu2(value) : value;
     };
+    if (!Ctx::kScatters && context_.projection.preactivations) [[unlikely]] {
+      store_preactivations();
+      if (!context_.projection.output) return;
+    }
     if (context_.projection.plain()) [[likely]] {
       if (activation.kind == kNone) return store_unrolled<false, false>(identity);
       return store_unrolled<false, true>(sigmoid);
@@ -225,6 +229,33 @@ class Epilogue {
         context_.projection.activation.clamp(gate, up);
         return activate(gate, up);
       });
+    });
+  }
+
+  // Only the first GEMM has any, and there a row's weight leaves the bias alone.
+  __device__ __forceinline__ void store_preactivations() const {
+    const PackedMatrix& matrix = context_.matrix();
+    const int* const slots = context_.projection.row_slots;
+    const int last = block_.first + block_.count - 1;
+    if (slots) ptx::prefetch(slots + min(block_.first + context_.lane * 8, last));
+    T* const start =
+        static_cast<T*>(context_.projection.preactivations) + matrix.part * matrix.rows + first_;
+    float bias[kOutputs];
+#pragma unroll
+    for (int output = 0; output < kOutputs; ++output)
+      bias[output] = matrix.bias.real_or_zero(matrix.bias_index(block_.expert, first_ + output));
+    for_each_token([&](int offset, const FragN& acc, int i, float weight) TWINMOE_INLINED {
+      const int row = block_.first + context_.token(0) + offset;
+      const unsigned slot = slots ? slots[min(row, last)] : row;
+      float values[kOutputs];
+#pragma unroll
+      for (int output = 0; output < kOutputs; ++output) {
+        const float sum = acc[output / 2].at(output % 2, i % 2);
+        values[output] = context_.projection.to_save(
+            fmaf(sum, by_output_[output] * weight, bias[output]), output);
+      }
+      store_narrowed(start + uint64_t{slot} * unsigned(matrix.stack * matrix.rows), values,
+                     row <= last);
     });
   }
 

@@ -22,6 +22,18 @@ struct Projection {
   Quantizing quantizing = Quantizing::kNone;
   GlobalScale output_scale = {};
   bool gathers = false;  // the input is one token, which the GEMM puts in act-order itself
+  // If set, the epilogue also stores the values before the activation, [slots][stack][rows].
+  // `output` may then be null.
+  void* preactivations = nullptr;
+  const int* row_slots = nullptr;  // the slot of each row; null for its own
+  float saved_limit = INFINITY;
+
+  // What a clamp cuts off has no gradient. Narrowing could move it back within the limit, so it is
+  // saved as infinite.
+  TWINMOE_SHARED float to_save(float value, int output) const {
+    const bool is_up = matrix.paired ? output % 2 : matrix.part;
+    return (is_up ? fabsf(value) : value) > saved_limit ? value * INFINITY : value;
+  }
 
   // Gate and up with different act-orders cannot share a GEMM. The gate's then runs first, and up's
   // epilogue reads the gate from `output` and overwrites it.

@@ -37,7 +37,7 @@ struct Workspace : Scratch {
   int max_blocks;
   int likely_blocks;    // the most that the expected slots make
   int max_workers = 0;  // thread blocks that may share tiles by stream-K
-  Grouping grouping;
+  Grouping grouping{};
   float* row_factors;       // routing weights times the factors of tokens/to_float16.h
   float* global_scales[2];  // of up and down, divided by the calibrated input scales
   int* arrivals;

@@ -20,6 +20,13 @@ __device__ void clear(Counters counters) {
   }
 }
 
+__device__ void list_rows(const BlockTally* tallies, int experts, const GroupArguments& arguments) {
+  RowBlock* const rows = arguments.grouping.expert_rows;
+  for (int expert = threadIdx.x; rows && expert < experts; expert += blockDim.x)
+    rows[expert] = {expert, tallies[expert].first, tallies[expert].count};
+  list_blocks(tallies, experts, arguments.shape, arguments.grouping);
+}
+
 // The GEMM that follows reads nothing before its own wait, so it may start at once.
 __global__ void __launch_bounds__(ClearLaunch::kThreads) clear_kernel(Counters counters) {
   ptx::pdl_trigger();
@@ -45,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   sort.lay_out([&](BlockTally& tally) { tally.cut(arguments.shape); });
-  if (begin >= end) return list_blocks(sort.tallies(), routing.experts, arguments.shape, grouping);
+  if (begin >= end) return list_rows(sort.tallies(), routing.experts, arguments);
 
   for (int first = begin; first < end; first += kThreads) {
     const int slot = first + threadIdx.x, expert = slot < end ? routing.expert(slot) : -1;
@@ -58,6 +65,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     grouping.slot_rows[slot] = row;
     grouping.row_tokens[row] = slot / routing.top_k;
     grouping.row_weights[row] = weight;
+    if (grouping.row_slots) grouping.row_slots[row] = slot;
   }
 }
 
@@ -77,7 +85,7 @@ __global__ void __launch_bounds__(kListThreads, 1)
   clear(arguments.counters);
   for (int expert = share.begin; expert < share.end; ++expert) tallies[expert].cut(arguments.shape);
   __syncthreads();
-  list_blocks(tallies, batches.experts, arguments.shape, arguments.grouping);
+  list_rows(tallies, batches.experts, arguments);
 
   // Nothing to copy if the weights are read in place, or there are none.
   if (arguments.grouping.row_weights == arguments.routing.weights.data) return;

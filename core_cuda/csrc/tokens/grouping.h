@@ -31,6 +31,9 @@ struct Grouping {
   int* row_tokens;
   float* row_weights;  // the routing weights
   int* slot_rows;      // -1 where the id is out of range
+  // These two are for training and LoRA, and may be null.
+  int* row_slots;
+  RowBlock* expert_rows;  // all of each expert's, which may be none
 };
 
 // A block has at most `capacity` rows. An expert's rows are spread evenly over the fewest blocks,
