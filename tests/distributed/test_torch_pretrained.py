@@ -67,6 +67,18 @@ def test_a_bad_argument_on_one_rank_stops_no_other(ranks, tmp_path, key, value):
     assert not any(others)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "key", "recorded"),
+    [("qwen2_moe", "num_experts", [0, 1, 2]), ("dots1", "n_routed_experts", [None] * 3)],
+)
+def test_each_rank_updates_and_records_its_own(ranks, tmp_path, model_type, key, recorded):
+    config, tensors = read_model(folder := save_any_model(tmp_path / "a", model_type, **{key: 5}))
+    trained = write_model(
+        tmp_path / "b", config, {n: np.flip(a, 0).copy() for n, a in tensors.items()}
+    )
+    assert ranks.run(model_ranks.update_and_record, folder, trained) == recorded
+
+
 def test_another_ranks_state_is_found_out(ranks, tmp_path):
     folder = save_any_model(tmp_path, "dots1", n_routed_experts=5)
     assert all("rank " in error for error in ranks.run(model_ranks.with_first_ranks_state, folder))

@@ -78,7 +78,9 @@ def test_the_frontends_have_the_same_functions():
     import twinmoe.jax
     import twinmoe.torch
 
-    assert set(twinmoe.torch.__all__) - {"MoeBlock", "from_pretrained"} == set(twinmoe.jax.__all__)
+    of_models = {"MoeBlock", "from_pretrained", "set_options", "update_weights"}
+    of_models |= {"record_routing", "replay_routing"}
+    assert set(twinmoe.torch.__all__) - of_models == set(twinmoe.jax.__all__)
     for name in twinmoe.jax.__all__:
         ours, theirs = (
             [

@@ -2,6 +2,8 @@
 
 import torch
 import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
 
 import twinmoe.torch as tm
 from twinmoe.torch._model_layers import PackedExperts
@@ -65,6 +67,24 @@ def one_rank_fails(rank, world, folder, bad):
         error = str(raised)
     assert torch.equal(_generate(share, prompt, max_new_tokens=3), want)
     return error
+
+
+def update_and_record(rank, world, folder, trained):
+    """Gives how many generated tokens were recorded, if the model's routing can be."""
+    share, _ = _load_both(folder, dist.group.WORLD, quantize="int8")
+    _, whole = _load_both(trained, dist.group.WORLD, quantize="int8")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(trained)
+    tm.update_weights(
+        share, plain.state_dict() if rank else load_file(trained / "model.safetensors")
+    )
+    prompt = _prompt(rank, share)
+    with torch.no_grad():
+        assert torch.equal(share(prompt).logits, whole(prompt).logits)
+    if share.config.model_type == "dots1":
+        return None
+    with tm.record_routing(share) as routing:
+        _generate(share, prompt, max_new_tokens=1 + rank)
+    return routing.ids.shape[1] - prompt.shape[1]
 
 
 def with_first_ranks_state(rank, world, folder):

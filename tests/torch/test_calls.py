@@ -52,6 +52,7 @@ def test_public_names():
     functions |= {"masked_act_quant", "masked_quant", "masked_silu_mul"}
     functions |= {"expert_parallel_moe", "dispatch", "combine", "fused_buffer"}
     functions |= {"group_tokens", "grouped_matmul", "combine_tokens"}
+    functions |= {"record_routing", "replay_routing", "set_options", "update_weights"}
     classes = {"Block", "Dispatched", "Experts", "FusedBuffer", "MoeBlock", "Router", "Weight"}
     classes |= {"QuantizedMatrix"}
     public = {name for name in vars(tm) if not name.startswith("_")}

@@ -14,6 +14,7 @@ Arguments = tuple[tuple[Array | None, ...], tuple[Option, ...]]
 # Those of `_ops.layer.Hints`, in a plain tuple, which is quicker to unpack.
 Hints = tuple[bool, float | None]
 NO_HINTS: Hints = False, None
+ACTIVATIONS = None, "fp8", "nvfp4", "nvfp4_dynamic"
 
 
 def router_arguments(router: Router[Array], token_ids: Array | None) -> Arguments[Array]:
@@ -76,7 +77,7 @@ def find_recipe(
     experts: Experts[Array], activations: str | None
 ) -> tuple[str | None, Array | None]:
     """How the ops call `activations`, and the calibrated scales that go with it."""
-    check_choice("activations", activations, (None, "fp8", "nvfp4", "nvfp4_dynamic"))
+    check_choice("activations", activations, ACTIVATIONS)
     if activations == "nvfp4_dynamic":
         return "nvfp4", None
     if activations == "nvfp4" and experts._input_scales_unread:

@@ -5,7 +5,7 @@
     origin       a hash of the router's weight, the experts' stored form and any tensor shard
     layer + 1
     number + 1   the expert's id in the checkpoint
-    count        of the layer's experts, plus `_CUT` in a tensor shard
+    count        of the layer's experts, plus `_CUT` for each other tensor shard of them
     fingerprint  a hash of a sample of its weights, in 31 bits
     total        a sum of the layer's fingerprints, or 0; see `_add_up`
 
@@ -30,7 +30,7 @@ from twinmoe._weights import IDENTITY_WORDS, Block
 Identity = NDArray[np.int32]
 
 _ORIGIN, _LAYER, _NUMBER, _COUNT, _FINGERPRINT, _TOTAL = range(IDENTITY_WORDS)
-_CUT = 1 << 16
+_CUT, _MOST_CUTS = 1 << 16, 1 << 15
 _PARTIAL, _PARTIAL_SUMS = 1 << 30, 1 << 15  # as `Total` in statement.h has them
 
 
@@ -68,8 +68,27 @@ def add_fingerprints(identity: Identity, of_layer: Sequence[int], common: list[i
 def cut(identity: Identity, rank: int, world: int) -> Identity:
     """That of a tensor shard."""
     shard = stamp(identity, f"{rank}/{world}".encode())
-    shard[:, _COUNT] += _CUT
+    shard[:, _COUNT] += _CUT * (min(world, _MOST_CUTS) - 1)
     return shard
+
+
+def check_tensor_shards(identities: Sequence[Identity], world: int) -> None:
+    """Those that are known of `world` ranks, which are to sum their outputs."""
+    # `placed(layer=n)` leaves one number in all of a row, and quantizing only a fingerprint.
+    rows = [abs(each) for each in identities if np.ptp(each, axis=1).all()]
+    alike = [_LAYER, _NUMBER, _FINGERPRINT]
+    for rank, own in enumerate(rows):
+        if not own[:, _ORIGIN].any():
+            continue
+        if (cuts := own[0, _COUNT] // _CUT + 1) != min(world, _MOST_CUTS):
+            raise ValueError(
+                f"rank {rank} of tensor_group holds 1/{cuts} of the channels, not 1/{world}; give "
+                "load_block a tensor_shard"
+            )
+        if not np.array_equal(own[:, alike], rows[0][:, alike]):
+            raise ValueError(f"rank {rank} of tensor_group holds other experts than rank 0")
+    if len({own[:, [_ORIGIN, _FINGERPRINT]].tobytes() for own in rows}) < len(rows):
+        raise ValueError("two ranks of tensor_group hold the same channels")
 
 
 def holds_all(block: Block[Any]) -> bool:

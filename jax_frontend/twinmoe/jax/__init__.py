@@ -12,7 +12,7 @@ from twinmoe._weights import TensorShards as _TensorShards
 from twinmoe._weights import quantizing as _quantizing
 from twinmoe._weights import unpacking as _unpacking
 from twinmoe._weights.matrices import QuantizedMatrix
-from twinmoe.jax import _arguments, _group, _tensor_parallel
+from twinmoe.jax import _arguments, _group, _replay, _tensor_parallel
 from twinmoe.jax._activations import (
     masked_act_quant,
     masked_quant,
@@ -67,13 +67,18 @@ __all__ = [
 
 
 def route(
-    x: jax.Array, router: Router[jax.Array], token_ids: jax.Array | None = None
+    x: jax.Array,
+    router: Router[jax.Array],
+    token_ids: jax.Array | None = None,
+    *,
+    ids: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Chooses experts for x [T, H]. Returns int32 ids and float32 weights, both [T, k].
 
-    `token_ids` [T] is read only by a router that has a `table`.
+    `token_ids` [T] is read only by a router that has a `table`. `ids` [T, k] replace the
+    router's choice, but for a token whose first is negative, and its scores then weight them.
     """
-    return _layer.route(_call, x, router, token_ids)
+    return _layer.route(_call, x, *_replay.REPLAYER.fix(x, router, token_ids, ids))
 
 
 def moe(
@@ -149,6 +154,7 @@ def moe_block(
     batch_invariant: bool = False,
     *,
     token_ids: jax.Array | None = None,
+    ids: jax.Array | None = None,
     group: _group.GroupName = None,
     mode: str | None = None,
     max_tokens: int | None = None,
@@ -162,6 +168,7 @@ def moe_block(
     options = _parallel.block_options(
         group, mode, activations, batch_invariant, max_tokens, padding, buffer
     )
+    block, token_ids = _replay.REPLAYER.fix_block(x, block, token_ids, ids)
 
     def run(block: Block[jax.Array], x: jax.Array, *tokens: _typing.Any) -> jax.Array:
         padding, token_ids = tokens

@@ -1,250 +1,41 @@
-"""Packed weights as Flax NNX modules, and their state for Orbax. Importing this imports flax."""
+"""Flax NNX modules, and functions of whole models that hold them. Importing this imports flax."""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from flax import nnx
-from numpy.typing import NDArray
 
 import jax
-import jax.numpy as jnp
-from twinmoe import _expert_parallel as _parallel
-from twinmoe._functional.layer import flatten_per_token
-from twinmoe._interrupts import run_to_the_end
-from twinmoe._specs import Spec, check_type
-from twinmoe._weights import Block, TensorShards, Weight
-from twinmoe._weights import identity as _identity
-from twinmoe._weights import requantizing as _requantizing
-from twinmoe._weights import state as _state
-from twinmoe._weights.formats import LAYOUT_VERSION
-from twinmoe._weights.trees import by_name, map_arrays
+from twinmoe._specs import check_type
 from twinmoe.jax import _state as _device_state
-from twinmoe.jax import linear, moe_block
-from twinmoe.jax._arguments import describe_all, spec_of
-from twinmoe.jax._binding import call
-from twinmoe.jax._group import GroupName
-from twinmoe.jax._over_mesh import find_group, run_over_mesh
-from twinmoe.jax._tensor_parallel import count_features
+from twinmoe.jax._modules import ARRAYS, Linear, MoeBlock, PackedModule, assign, check_names
+from twinmoe.jax._whole_model import record_routing, replay_routing, set_options, update_weights
 
-__all__ = ["Linear", "MoeBlock", "describe_state", "export_state", "import_state"]
+__all__ = [
+    "Linear",
+    "MoeBlock",
+    "describe_state",
+    "export_state",
+    "import_state",
+    "record_routing",
+    "replay_routing",
+    "set_options",
+    "update_weights",
+]
 
-# With the layout in its paths, a saved `nnx.state` fails to restore where it would be misread.
-_ARRAYS = f"packed_v{LAYOUT_VERSION}"
 _ARRAY_TYPES = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 
 
-def _key(name: str) -> str:
-    return name.replace(".", "_")
-
-
-def _rows(x: jax.Array) -> jax.Array:
-    shape = spec_of("x", x).shape
-    return x.reshape(-1, shape[-1]) if shape else x
-
-
-def _flatten(name: str, array: jax.Array | None, x: jax.Array) -> jax.Array | None:
-    return None if array is None else flatten_per_token(name, jnp.asarray(array), x.shape)
-
-
-def _replace(updates: list[tuple[nnx.Variable[Any], Any]]) -> None:
-    """All or none. Each takes the dtype and the place of the old one, so nothing compiles again."""
-    arrays = []
-    for variable, array in updates:
-        old = variable.get_value()
-        placed = not isinstance(old, jax.core.Tracer) and getattr(old, "committed", True)
-        sharding = getattr(old, "sharding", None) if placed else None
-        cast = array if array.dtype == old.dtype else array.astype(old.dtype)
-        arrays.append(jax.device_put(cast, sharding))
-    # A lack of memory shows only once the arrays are waited for.
-    jax.block_until_ready(arrays)  # type: ignore[no-untyped-call]
-    run_to_the_end(lambda: [v.set_value(a) for (v, _), a in zip(updates, arrays, strict=True)])
-
-
-def _check_names(state: Mapping[str, Any], names: Any, optional: Any = ()) -> None:
-    if odd := sorted((state.keys() ^ names) - set(optional)):
-        raise ValueError(f"state {'has an unknown' if odd[0] in state else 'lacks'} {odd[0]}")
-
-
-class _Settings(NamedTuple):
-    """The arguments of `moe_block` that are not arrays."""
-
-    group: Any
-    activations: str | None
-    batch_invariant: bool
-    mode: str | None
-    max_tokens: int | None
-    buffer: _parallel.FusedBuffer | None
-
-
-class _PackedModule(nnx.Module):
-    """Keeps a tree's arrays as `nnx.Variable`s, of which none is an `nnx.Param`."""
-
-    def __init__(self, tree: Any) -> None:
-        arrays = by_name(tree)
-        self._dtypes = tuple((name, spec_of(name, array).dtype) for name, array in arrays.items())
-        self._structure = jax.tree.structure(tree)
-        setattr(self, _ARRAYS, nnx.Dict({_key(n): nnx.Variable(a) for n, a in arrays.items()}))
-
-    def _variables(self) -> dict[str, nnx.Variable[Any]]:
-        return {name: getattr(self, _ARRAYS)[_key(name)] for name, _ in self._dtypes}
-
-    def _tree(self) -> Any:
-        arrays = [variable.get_value() for variable in self._variables().values()]
-        for (name, dtype), array in zip(self._dtypes, arrays, strict=True):
-            if array.dtype != dtype:
-                raise TypeError(
-                    f"{name} was cast from {dtype} to {array.dtype}, which changes the weights; "
-                    "cast nnx.Param alone"
-                )
-        return jax.tree.unflatten(self._structure, arrays)
-
-    def _whole_tree(self) -> Any:
-        tree = self._tree()
-        if isinstance(getattr(tree, "experts", tree), TensorShards):
-            raise ValueError("weights that are cut over a mesh take export_state and import_state")
-        return tree
-
-    def _replace(self, arrays: dict[str, Any]) -> None:
-        variables = self._variables()
-        _replace([(variables[name], array) for name, array in arrays.items()])
-
-    def state_dict(self) -> dict[str, NDArray[Any]]:
-        """Unpacked copies on the host, with the names and values of the torch module's."""
-        return _state.to_state(map_arrays(np.asarray, self._whole_tree()))
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes a whole `state_dict` of weights with the same format, sizes and options."""
-        tree = self._whole_tree()
-        specs = map_arrays(lambda array: Spec(array.shape, array.dtype.name), tree)
-        arrays = {name: np.asarray(array) for name, array in state.items()}
-        _state.check_state(specs, arrays)
-        _check_names(arrays, _state.describe_state(specs).keys(), _state.optional_entries(specs))
-        _state.check_orders(tree, np.asarray, arrays, "")
-        restored = by_name(_state.from_state(specs, arrays))
-        known = isinstance(tree, Block) and isinstance(tree.experts._identity, jax.Array)
-        if known and _state.IDENTITY not in arrays and _identity.holds_all(tree):
-            del restored[_state.IDENTITY]  # a whole layer stays what it was
-        self._replace(restored)
-
-
-class MoeBlock(_PackedModule):
-    """`moe_block` as a module.
-
-    `nnx.state` holds the packed layout, for transforms. To save the weights, use `export_state`.
-
-    Args:
-        group: makes every call expert-parallel over these axes of the surrounding `shard_map`.
-        mesh: the one that the experts were loaded over. The module then needs no `shard_map`, and
-            finds `group` itself unless it is made while tracing.
-        mode, max_tokens, buffer: as in `expert_parallel_moe`.
-    """
-
-    def __init__(
-        self,
-        block: Block[jax.Array],
-        *,
-        group: GroupName = None,
-        mesh: jax.sharding.Mesh | None = None,
-        mode: str | None = None,
-        max_tokens: int | None = None,
-        buffer: _parallel.FusedBuffer | None = None,
-    ) -> None:
-        check_type("block", block, Block)
-        super().__init__(block)
-        self._group: Any = group if mesh is None else find_group(mesh, group, block)
-        _parallel.block_options(self._group, mode, None, False, max_tokens, None, buffer)
-        self._mesh, self._options = mesh, (mode, max_tokens, buffer)
-
-    @property
-    def block(self) -> Block[jax.Array]:
-        """The module's own arrays, for the functions that take a block or its parts."""
-        block: Block[jax.Array] = self._tree()
-        return block
-
-    def __call__(
-        self,
-        x: jax.Array,
-        activations: str | None = None,
-        batch_invariant: bool = False,
-        *,
-        token_ids: jax.Array | None = None,
-        padding: jax.Array | None = None,
-    ) -> jax.Array:
-        """`x` is [..., H], and `token_ids` and `padding` [...]. The rest is as in `moe_block`."""
-        tokens = _rows(x), _flatten("padding", padding, x), _flatten("token_ids", token_ids, x)
-        settings = _Settings(self._group, activations, batch_invariant, *self._options)
-        run: Any = _run_block if self._mesh is None else partial(_run_block_over_mesh, self._mesh)
-        y: jax.Array = run(settings, self.block, *tokens)
-        return y.reshape(x.shape)
-
-    def requantize(
-        self,
-        gate: jax.Array | None,
-        up: jax.Array,
-        down: jax.Array,
-        *,
-        gate_bias: jax.Array | None = None,
-        up_bias: jax.Array | None = None,
-        down_bias: jax.Array | None = None,
-    ) -> None:
-        """Updates the routed experts' variables, keeping their shapes and dtypes.
-
-        The arguments are those of `quantize_experts`. The format and the group size stay.
-        """
-        new = _requantizing.quantize_like(
-            call,
-            describe_all,
-            jnp.asarray,
-            jnp.astype,
-            self.block.experts,
-            (gate, up, down),
-            (gate_bias, up_bias, down_bias),
-        )
-        self._replace({f"experts.{name}": array for name, array in by_name(new).items()})
-
-
-def _run_block(settings: _Settings, block: Any, x: Any, padding: Any, token_ids: Any) -> jax.Array:
-    return moe_block(x, block, token_ids=token_ids, padding=padding, **settings._asdict())
-
-
-@partial(jax.jit, static_argnums=(0, 1))  # or an eager shard_map would compile on every call
-def _run_block_over_mesh(mesh: Any, settings: _Settings, block: Any, *tokens: Any) -> Any:
-    run = partial(_run_block, settings)
-    return run_over_mesh(run, mesh, settings.group, settings.batch_invariant, block, tokens)
-
-
-class Linear(_PackedModule):
-    """`linear` as a module, of a weight from `load_weight` or `quantize_weight`."""
-
-    def __init__(self, weight: Weight[jax.Array]) -> None:
-        if not isinstance(weight, TensorShards):
-            check_type("weight", weight, Weight)
-        super().__init__(weight)
-        self.out_features, self.in_features = count_features(weight)
-
-    @property
-    def weight(self) -> Weight[jax.Array]:
-        """The module's own arrays."""
-        weight: Weight[jax.Array] = self._tree()
-        return weight
-
-    def __call__(self, x: jax.Array, batch_invariant: bool = False) -> jax.Array:
-        """`x` is [..., in_features]."""
-        y = linear(_rows(x), self.weight, batch_invariant)
-        return y.reshape(*x.shape[:-1], self.out_features)
-
-
-def _take_apart(model: nnx.Module) -> tuple[dict[str, _PackedModule], dict[str, nnx.Variable[Any]]]:
+def _take_apart(model: nnx.Module) -> tuple[dict[str, PackedModule], dict[str, nnx.Variable[Any]]]:
     """Its packed modules by the prefix of their entries, and all other variables by name."""
     check_type("model", model, nnx.Module)
     modules, others = {}, {}
     for path, node in nnx.iter_graph(model):
         name = ".".join(map(str, path))
-        if isinstance(node, _PackedModule):
+        if isinstance(node, PackedModule):
             modules[name and f"{name}."] = node
-        elif isinstance(node, nnx.Variable) and _ARRAYS not in path:
+        elif isinstance(node, nnx.Variable) and ARRAYS not in path:
             if not isinstance(value := node.get_value(), _ARRAY_TYPES):
                 raise TypeError(f"{name} must hold an array, not {type(value).__name__}")
             others[name] = node
@@ -285,7 +76,7 @@ def import_state(model: nnx.Module, state: Mapping[str, Any]) -> None:
     """Replaces all of a model's variables, or none, by those of an `export_state`."""
     modules, others = _take_apart(model)
     wanted = describe_state(model)
-    _check_names(state, wanted.keys())
+    check_names(state, wanted.keys())
     updates = []
     for name, variable in others.items():
         if (shape := state[name].shape) != wanted[name].shape:
@@ -296,4 +87,4 @@ def import_state(model: nnx.Module, state: Mapping[str, Any]) -> None:
     for prefix, module in modules.items():
         arrays = _device_state.from_state(module._tree(), state, prefix)
         updates += zip(module._variables().values(), arrays, strict=True)
-    _replace(updates)
+    assign(updates)

@@ -16,7 +16,7 @@ from twinmoe._weights import Block, Experts, Router, Weight
 from twinmoe._weights import quantizing as _quantizing
 from twinmoe._weights import unpacking as _unpacking
 from twinmoe._weights.matrices import QuantizedMatrix
-from twinmoe.torch import _arguments, _binding, _group, _load, _out, _pytrees
+from twinmoe.torch import _arguments, _binding, _group, _load, _out, _pytrees, _replay
 from twinmoe.torch._activations import (
     masked_act_quant,
     masked_quant,
@@ -29,6 +29,7 @@ from twinmoe.torch._fused import fused_buffer
 from twinmoe.torch._modules import MoeBlock
 from twinmoe.torch._packing import pack_experts, unpack_experts
 from twinmoe.torch._stages import combine_tokens, group_tokens, grouped_matmul
+from twinmoe.torch._whole_model import record_routing, replay_routing, set_options, update_weights
 
 __all__ = [
     "Block",
@@ -64,9 +65,13 @@ __all__ = [
     "pack_experts",
     "quantize_experts",
     "quantize_weight",
+    "record_routing",
+    "replay_routing",
     "route",
     "save_block",
+    "set_options",
     "unpack_experts",
+    "update_weights",
 ]
 
 _pytrees.register()
@@ -79,17 +84,22 @@ save_block = _load.save_block
 
 
 def route(
-    x: _Tensor, router: Router[_Tensor], token_ids: _Tensor | None = None
+    x: _Tensor,
+    router: Router[_Tensor],
+    token_ids: _Tensor | None = None,
+    *,
+    ids: _Tensor | None = None,
 ) -> tuple[_Tensor, _Tensor]:
     """Chooses the experts of each token in `x` [T, H].
 
-    `token_ids` [T] is read only by a router that has a `table`.
+    `token_ids` [T] is read only by a router that has a `table`. `ids` [T, k] replace the
+    router's choice, but for a token whose first is negative, and its scores then weight them.
 
     Returns:
         ids: int32 [T, k], best first.
         weights: float32 [T, k].
     """
-    return _layer.route(_binding.call, x, router, token_ids)
+    return _layer.route(_binding.call, x, *_replay.REPLAYER.fix(x, router, token_ids, ids))
 
 
 def moe(
@@ -172,6 +182,7 @@ def moe_block(
     batch_invariant: bool = False,
     *,
     token_ids: _Tensor | None = None,
+    ids: _Tensor | None = None,
     group: _group.GroupName = None,
     mode: str | None = None,
     max_tokens: int | None = None,
@@ -185,6 +196,8 @@ def moe_block(
     options = _parallel.block_options(
         group, mode, activations, batch_invariant, max_tokens, padding, buffer
     )
+    if ids is not None:
+        block, token_ids = _replay.REPLAYER.fix_block(x, block, token_ids, ids)
     if options is None:
         return _layer.moe_block(_binding.call, x, block, activations, batch_invariant, token_ids)
     run = _group.eager_if(mode == "high_throughput", _parallel.moe_block)

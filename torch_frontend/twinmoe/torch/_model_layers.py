@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from twinmoe import _expert_parallel as _parallel
+from twinmoe._checkpoints.stacks import Stacking
 from twinmoe._functional import layer as _layer
 from twinmoe._weights import Block, Experts
 from twinmoe.torch._binding import call
@@ -19,10 +20,13 @@ class ModelLayer(OnRanks):
 
     Attributes:
         stored_name: the module under which its tensors lay in the checkpoint.
+        stacking: the layout of the routed experts in the module that it replaces.
+        layer_experts: how many that has.
     """
 
     stored_name: str
-    batch_invariant = False
+    stacking = Stacking()
+    layer_experts = 0
 
 
 class ModelLinear(ModelLayer, Linear):
@@ -33,11 +37,6 @@ class ModelBlock(ModelLayer, MoeBlock):
     def __init__(self, block: Block[Tensor]) -> None:
         super().__init__(block)
         self.mode = _MODE
-
-    def forward(
-        self, x: Tensor, activations: str | None = None, batch_invariant: bool = False, **more: Any
-    ) -> Tensor:
-        return super().forward(x, activations, batch_invariant or self.batch_invariant, **more)
 
 
 class ScoringBlock(ModelBlock):
@@ -57,6 +56,8 @@ class HashingBlock(ModelBlock):
 class PackedExperts(ModelLayer, _PackedModule):
     """`moe` behind transformers' experts interface, for a model that keeps its own router."""
 
+    activations: str | None = None
+
     def __init__(self, experts: Experts[Tensor]) -> None:
         no_router: Any = None  # as a block, they have a block's state, with its checks of a shard
         super().__init__(Block(router=no_router, experts=experts))
@@ -69,8 +70,8 @@ class PackedExperts(ModelLayer, _PackedModule):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         arguments = _rows(hidden_states), self.experts, top_k_index, top_k_weights
         if self.group is None:
-            return _layer.moe(call, *arguments, None, self.batch_invariant)
-        options = _parallel.Options(_MODE, None, self.batch_invariant, None)
+            return _layer.moe(call, *arguments, self.activations, self.batch_invariant)
+        options = _parallel.Options(_MODE, self.activations, self.batch_invariant, None)
         run = eager_if(True, _parallel.moe)
         return run(call, Group(self.find_group(), hidden_states), *arguments, None, options)
 

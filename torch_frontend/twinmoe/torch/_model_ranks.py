@@ -29,7 +29,7 @@ class _Passes:
     """`layers` are the model's MoE layers, in the order in which they run."""
 
     def __init__(self, model: Any, layers: list[Any]) -> None:
-        self._model, self._first = model, layers[0]
+        self._model, self._layers, self._first = model, layers, layers[0]
         self._idle = self._within = False
         layers[0].register_forward_pre_hook(self._begin)
         layers[-1].register_forward_hook(self._end)
@@ -51,12 +51,15 @@ class _Passes:
     @torch.no_grad()
     def _serve_others(self) -> None:
         token = torch.zeros(1, 1, dtype=torch.int64, device=self._model.device)
+        steered = {each: vars(each).pop("steering", None) for each in self._layers}  # no real token
         self._idle = True
         try:
             while self._any_works(False):
                 self._model.get_decoder()(input_ids=token, use_cache=False)
         finally:
             self._idle = False
+            for layer, steering in steered.items():
+                layer.steering = steering
 
     def keep_in_step(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(generate)

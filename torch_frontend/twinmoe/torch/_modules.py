@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from twinmoe import _expert_parallel as _parallel
 from twinmoe._functional import layer as _layer
+from twinmoe._functional.replay import flatten_ids
 from twinmoe._host import Host
 from twinmoe._interrupts import run_to_the_end
 from twinmoe._specs import check_type
@@ -21,11 +22,13 @@ from twinmoe._weights import identity as _identity
 from twinmoe._weights import requantizing as _requantizing
 from twinmoe._weights import state as _state
 from twinmoe._weights.trees import by_name, map_arrays, map_named
+from twinmoe.torch import _tensor_parallel
 from twinmoe.torch._arguments import check_tensor, describe_all, spec_of
 from twinmoe.torch._binding import call
 from twinmoe.torch._group import Group, GroupName, eager_if
 from twinmoe.torch._load import from_numpy, to_numpy
 from twinmoe.torch._private import pytree as _pytree
+from twinmoe.torch._replay import REPLAYER, Steering
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -86,6 +89,8 @@ class _PackedModule(torch.nn.Module):
 
     A shard's experts are not buffers, or DDP would overwrite them with rank 0's.
     """
+
+    batch_invariant = False  # for every call
 
     def __init__(self, tree: Any) -> None:
         super().__init__()
@@ -219,6 +224,12 @@ class _PackedModule(torch.nn.Module):
         return twin
 
 
+def _follow(reference: weakref.ref[GroupName] | None) -> GroupName:
+    if reference is None or (group := reference()) is None:
+        raise RuntimeError("the process group that this module was loaded with is destroyed")
+    return group
+
+
 class OnRanks:
     """A module whose experts may be one rank's share.
 
@@ -230,9 +241,7 @@ class OnRanks:
     group: weakref.ref[GroupName] | None = None
 
     def find_group(self) -> GroupName:
-        if self.group is None or (group := self.group()) is None:
-            raise RuntimeError("the process group that this module was loaded with is destroyed")
-        return group
+        return _follow(self.group)
 
 
 class MoeBlock(OnRanks, _PackedModule):
@@ -242,14 +251,20 @@ class MoeBlock(OnRanks, _PackedModule):
     `state_dict()` gives unpacked copies on the CPU, and `load_state_dict` writes in place.
 
     Given a `group`, `block` is this rank's shard, and every call is expert-parallel. The options
-    are then those of `expert_parallel_moe`.
+    are then those of `expert_parallel_moe`. The ranks of a `tensor_group` hold its tensor shards.
+    They make the module together, pass it the same tokens, and all get the sum.
     """
+
+    activations: str | None = None  # for the calls that give none
+    steering: Steering | None = None
+    tensor_group: weakref.ref[GroupName] | None = None
 
     def __init__(
         self,
         block: Block[Tensor],
         *,
         group: GroupName = None,
+        tensor_group: GroupName = None,
         mode: str | None = None,
         max_tokens: int | None = None,
         buffer: _parallel.FusedBuffer | None = None,
@@ -260,6 +275,10 @@ class MoeBlock(OnRanks, _PackedModule):
         self.mode, self.max_tokens, self._buffer = mode, max_tokens, buffer
         if group is not None:
             self.group = weakref.ref(Group(group, None).group)
+        if tensor_group is not None:
+            check_type("tensor_group", tensor_group, torch.distributed.ProcessGroup)
+            _tensor_parallel.check_shards(block, tensor_group)
+            self.tensor_group = weakref.ref(tensor_group)
 
     @property
     def block(self) -> Block[Tensor]:
@@ -274,19 +293,43 @@ class MoeBlock(OnRanks, _PackedModule):
         batch_invariant: bool = False,
         *,
         token_ids: Tensor | None = None,
+        ids: Tensor | None = None,
         padding: Tensor | None = None,
     ) -> Tensor:
-        """`x` is [..., H], and `token_ids` and `padding` [...]. The rest is as in `moe_block`."""
-        rows, block, ids = _rows(x), self._tree(), _flatten("token_ids", token_ids, x)
+        """As `moe_block`, with `x` [..., H], `token_ids` and `padding` [...] and `ids` [..., k]."""
+        rows, block, token_ids = _rows(x), self._tree(), _flatten("token_ids", token_ids, x)
+        activations = self.activations if activations is None else activations
+        batch_invariant = self.batch_invariant or batch_invariant
+        if ids is not None:
+            check_tensor("ids", ids)
+            ids = flatten_ids(ids, x.shape, block.router.top_k)
+        if self.steering is not None:
+            ids = eager_if(True, self.steering.choose)(rows, x.shape, block.router, token_ids, ids)
+        if ids is not None:
+            block, token_ids = REPLAYER.fix_block(rows, block, token_ids, ids)
+        options = activations, batch_invariant, token_ids, _flatten("padding", padding, x)
+        if self.tensor_group is None:
+            return self._run(rows, block, *options).view(x.shape)
+        summing = _follow(self.tensor_group), batch_invariant
+        rows, block = _tensor_parallel.enter(rows, block, *summing)
+        return _tensor_parallel.leave(self._run(rows, block, *options), *summing).view(x.shape)
+
+    def _run(
+        self,
+        x: Tensor,
+        block: Block[Tensor],
+        activations: str | None,
+        batch_invariant: bool,
+        token_ids: Tensor | None,
+        padding: Tensor | None,
+    ) -> Tensor:
         if self.group is None and padding is None:
-            y = _layer.moe_block(call, rows, block, activations, batch_invariant, ids)
-            return y.view(x.shape)
+            return _layer.moe_block(call, x, block, activations, batch_invariant, token_ids)
         settings = activations, batch_invariant, self.max_tokens, padding, self._buffer
         options = _parallel.block_options(self.group, self.mode, *settings)
         assert options is not None
         run = eager_if(self.mode == "high_throughput", _parallel.moe_block)
-        group, padding = Group(self.find_group(), x), _flatten("padding", padding, x)
-        return run(call, group, rows, block, padding, options, ids).view(x.shape)
+        return run(call, Group(self.find_group(), x), x, block, padding, options, token_ids)
 
     def requantize(
         self,
@@ -321,8 +364,6 @@ class MoeBlock(OnRanks, _PackedModule):
 
 class Linear(_PackedModule):
     """`linear` as a module, for the quantized dense layers of `from_pretrained`."""
-
-    batch_invariant = False
 
     def __init__(self, weight: Weight[Tensor]) -> None:
         super().__init__(weight)

@@ -16,6 +16,7 @@ from twinmoe._checkpoints import loading as _loading
 from twinmoe._checkpoints.dense import prepare
 from twinmoe._checkpoints.expanding import expand
 from twinmoe._checkpoints.experts import StoredExperts
+from twinmoe._checkpoints.families import FAMILIES
 from twinmoe._checkpoints.layer import StoredLayer
 from twinmoe._checkpoints.matrix import Matrix
 from twinmoe._checkpoints.model import StoredModel, count_stored_bytes
@@ -33,7 +34,7 @@ from twinmoe.torch._model_layers import (
     ScoringBlock,
 )
 from twinmoe.torch._model_names import Names
-from twinmoe.torch._seam import find_design, is_seam
+from twinmoe.torch._seam import find_design, find_stacking, is_seam
 
 _BLOCKS = {"deepseek_v4": HashingBlock, "gpt_oss": ScoringBlock, "llama4_text": ScoringBlock}
 
@@ -46,6 +47,7 @@ class Pending(nn.Module):
     def __init__(self, stored_name: str, stored: StoredRouted | Matrix, kind: Any) -> None:
         super().__init__()
         self.stored_name, self.stored, self._kind = stored_name, stored, kind
+        self.replaced: dict[str, object] = {}  # the attributes of `ModelLayer` that describe that
         self.register_buffer("marker", torch.empty(1), persistent=False)
 
     def load(self, advance: Callable[[int], None]) -> Any:
@@ -57,7 +59,7 @@ class Pending(nn.Module):
         else:
             load = _loading.load_layer if isinstance(stored, StoredLayer) else _loading.load_routed
             module = self._kind(load_to(device, load, stored, advance))
-        module.stored_name = self.stored_name
+        vars(module).update(self.replaced, stored_name=self.stored_name)
         return module
 
 
@@ -167,6 +169,12 @@ def _refuse_codes(stored: StoredModel, names: Names) -> None:
             raise ValueError(f"{tensor.label} is {tensor.spec.dtype}, but can only be plain")
 
 
+def _describe_stacks(module: Any) -> dict[str, object]:
+    experts = getattr(module, "experts", module)
+    stacking = find_stacking(experts) if is_seam(experts) else FAMILIES["llama4"].stacking
+    return {"stacking": stacking, "layer_experts": len(experts.down_proj)}
+
+
 def _narrow_norms(model: Any) -> None:
     """transformers keeps DeepSeek-V4's in float32, whose output no 16-bit layer then takes."""
     if model.config.model_type == "deepseek_v4":
@@ -185,7 +193,8 @@ def place_pending(
     layers = list(_find_blocks(model, stored) if whole else _find_seams(model, stored, names))
     if not layers:
         raise ValueError(f"{stored.tensors.origin}: the config gives the model no MoE layer")
-    for _, pending in layers:
+    for name, pending in layers:
+        pending.replaced = _describe_stacks(model.get_submodule(name))
         assert isinstance(pending.stored, StoredRouted)
         pending.stored = replace(pending.stored, experts=convert(pending.stored.experts))
     plain: dict[str, Any] = {}

@@ -31,6 +31,10 @@ def is_seam(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated")
 
 
+def find_stacking(module: Any) -> Stacking:
+    return Stacking(not module.is_concatenated, module.is_transposed, module.has_bias)
+
+
 def _find_clamp(own: Activation, ones: Tensor) -> float | None:
     """Ours are linear in up as far as the clamp, so it is their whole rise over their slope."""
     rise, slope = (own(ones, up * ones) - own(ones, -up * ones) for up in (_HUGE, _TINY))
@@ -81,5 +85,5 @@ def find_design(name: str, module: Any) -> Design:
         shape=(width, hidden),
         hidden_act=activation[0],
         clamp=activation[1],
-        stacking=Stacking(not module.is_concatenated, module.is_transposed, module.has_bias),
+        stacking=find_stacking(module),
     )

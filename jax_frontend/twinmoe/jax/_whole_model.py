@@ -1,0 +1,132 @@
+"""Options, routing and new weights for all the packed modules of an NNX model at once."""
+
+# Parts of JAX have no annotations.
+# mypy: allow-untyped-calls
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from flax import nnx
+
+import jax
+import jax.numpy as jnp
+from twinmoe import _whole_model
+from twinmoe._checkpoints import updating as _updating
+from twinmoe._specs import check_type
+from twinmoe._weights.requantizing import quantize_named
+from twinmoe._whole_model import Routing
+from twinmoe.jax._arguments import describe_all, spec_of
+from twinmoe.jax._binding import call
+from twinmoe.jax._modules import ARRAYS, MoeBlock, PackedModule, assign
+
+
+def _find(model: nnx.Module, kind: Any) -> dict[str, Any]:
+    check_type("model", model, nnx.Module)
+    found = ((path, node) for path, node in nnx.iter_graph(model) if ARRAYS not in path)
+    return {".".join(map(str, path)): node for path, node in found if isinstance(node, kind)}
+
+
+def set_options(model: nnx.Module, **options: Any) -> None:
+    """Sets `activations`, `batch_invariant` or both, for calls that do not ask for their own."""
+    _whole_model.set_options(_find(model, PackedModule).values(), options)
+
+
+@contextmanager
+def _holding(blocks: Iterable[MoeBlock], name: str, values: Iterable[Any]) -> Iterator[None]:
+    """Gives each block an attribute, which transforms then see as they do any other."""
+    if any(name in vars(block) for block in blocks):
+        raise RuntimeError("record_routing and replay_routing cannot be nested in themselves")
+    try:
+        for block, value in zip(blocks, values, strict=True):
+            setattr(block, name, value)
+        yield
+    finally:
+        for block in blocks:
+            if name in vars(block):
+                delattr(block, name)
+
+
+def _count_layers(block: MoeBlock) -> tuple[int, ...]:
+    """The sizes of the axes on which a module stacks them."""
+    return block.block.router.weight.shape[:-2]
+
+
+def _pop_recorded(block: Any) -> list[jax.Array]:
+    if "recorded" not in vars(block):
+        return []
+    calls, stack = block.recorded.get_value(), _count_layers(block)
+    del block.recorded
+    layers = (ids.reshape(math.prod(stack), *ids.shape[len(stack) :]) for ids in calls)
+    return [jnp.moveaxis(ids, 0, -2) for ids in layers]
+
+
+@contextmanager
+def record_routing(model: nnx.Module) -> Iterator[Routing[jax.Array]]:
+    """Records the experts that tokens take in every `MoeBlock`, as the result's `ids`."""
+    blocks, routing = _whole_model.order_layers(_find(model, MoeBlock)), Routing[jax.Array]()
+    with _holding(blocks.values(), "recording", [True] * len(blocks)):
+        try:
+            yield routing
+        finally:
+            calls = {name: _pop_recorded(block) for name, block in blocks.items()}
+    routing._finish(jnp.concatenate, calls)
+
+
+@contextmanager
+def replay_routing(model: nnx.Module, ids: jax.Array) -> Iterator[None]:
+    """Each call of the model within takes the experts `ids` [..., layers, k], as recorded."""
+    blocks, spec = _whole_model.order_layers(_find(model, MoeBlock)).values(), spec_of("ids", ids)
+    with jax.core.eval_context():
+        largest = 0 if isinstance(ids, jax.core.Tracer) else int(ids.max(initial=0))
+    _whole_model.check_replayed(spec, largest, [block.block.router for block in blocks])
+    layers, variables = jnp.moveaxis(jnp.asarray(ids, jnp.int32), -2, 0), []
+    for stack in map(_count_layers, blocks):
+        own, layers = jnp.split(layers, [math.prod(stack)])
+        variables.append(nnx.Variable(own.reshape(*stack, *own.shape[1:])))
+    with _holding(blocks, "replayed", variables):
+        yield
+
+
+def _keep(array: Any, like: Any) -> Any:
+    """One that lies on other devices is spread over all of the weights' for the time being."""
+    array = array if isinstance(array, jax.Array) else jnp.array(array)
+    if isinstance(like, jax.core.Tracer) or isinstance(array, jax.core.Tracer):
+        return array
+    home = like.sharding
+    if not array.committed or array.sharding.device_set == home.device_set:
+        return array
+    return jax.device_put(
+        array, home.update(spec=jax.P()) if isinstance(home, jax.NamedSharding) else home
+    )
+
+
+def _quantize(like: Any, arrays: Mapping[str, jax.Array], stacked: int) -> Any:
+    quantize: Any = partial(quantize_named, call, describe_all, jnp.asarray, jnp.astype)
+    for _ in range(stacked):
+        quantize = jax.vmap(quantize)
+    return quantize(like, arrays)
+
+
+def _write(variable: nnx.Variable[Any], arrays: Mapping[str, jax.Array]) -> None:
+    assign([(variable, arrays[""])])
+
+
+def update_weights(
+    model: nnx.Module, weights: Iterable[tuple[str, jax.Array]] | Mapping[str, jax.Array]
+) -> None:
+    """Replaces the model's variables, and quantizes the weights that it holds packed.
+
+    A name is a variable's dotted path, or a packed module's followed by transformers' name.
+    """
+    modules = [
+        _updating.Module([name], node._tree(), node._replace)
+        if isinstance(node, PackedModule)
+        else _updating.Module([name], node.get_value(), partial(_write, node))
+        for name, node in _find(model, PackedModule | nnx.Variable).items()
+        if isinstance(node, PackedModule) or isinstance(node.get_value(), jax.Array)
+    ]
+    frontend = _updating.Frontend(spec_of, _keep, jnp.stack, _quantize)
+    _updating.update_weights(frontend, modules, weights)
