@@ -1,5 +1,6 @@
 """The launches that csrc/layer/plan*.cpp makes, for GPUs that need not be present."""
 
+import itertools
 from dataclasses import replace
 from itertools import pairwise
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.layers import SCHEMES, Scheme
+from tests.support.layers import KERNELS, SCHEMES, Scheme
 from twinmoe import Block, Experts, Router, Weight
 from twinmoe._explain import GPUS, Explainer, list_variants
 from twinmoe._functional import layer as _layer
@@ -163,7 +164,7 @@ def test_up_and_down_may_take_different_variants_of_one_tile():
     ("gpu", "tokens", "up", "down"),
     [
         ("h100", 1, "sm90.int4.64x8", "sm90.int8.64x8"),
-        ("h100", 512, "sm90.int4.256x112.long", "sm90.int8.256x112"),
+        ("h100", 512, "sm90.int4.256x64.long", "sm90.int8.256x112"),
         ("h100", 8192, "sm90.int4.256x176.long", "sm90.int8.256x160"),
         ("a100", 1, "sm80.int4.256x8", "sm80.int8.128x16"),
     ],
@@ -171,6 +172,15 @@ def test_up_and_down_may_take_different_variants_of_one_tile():
 def test_a_down_in_another_format_takes_the_most_similar_tile(gpu, tokens, up, down):
     launches = plan_moe(QWEN3, tokens, gpu=gpu, down=Scheme("int8", 128))
     assert kernels(gemms(launches)) == [up, down]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_any_two_formats_have_kernels_on_hopper(dtype):
+    """The plan raises if it names an sm80 kernel that the sm_90a build leaves empty."""
+    for up, down, tokens in itertools.product(KERNELS, KERNELS, (1, 200, 8192)):
+        launches = gemms(plan_moe(QWEN3, tokens, up, dtype=dtype, down=down))
+        portable = any(s.format == "unquantized" and s.dtype != dtype for s in (up, down))
+        assert [name.startswith("sm80") for name in kernels(launches)] == [portable] * 2
 
 
 @pytest.mark.parametrize("gpu", ["a100", "l40s", "b200", "rtx5090"])

@@ -59,7 +59,7 @@ def describe_device(backend):
 
 
 def runs_on(name, gpu):
-    """Hopper takes the sm80 kernel only for weights that wgmma cannot."""
+    """With a single format, Hopper takes the sm80 kernel only for weights that wgmma cannot."""
     kernel, weights, *_ = name.split(".")
     return weights in ("other_half", "float32") or (kernel != "sm80") == gpu.has_wgmma
 

@@ -149,7 +149,7 @@ def test_the_layout_has_its_version(tmp_path, monkeypatch):
         module = load_module(tmp_path / dialect, dialect, hidden=256, biased=True)
         for tensor in tree_leaves((module.block.experts._gate_up, module.block.experts._down)):
             digest.update(to_numpy(tensor).tobytes())
-    assert (LAYOUT_VERSION, digest.hexdigest()[:16]) == (1, "daa3e2d633874bff")
+    assert (LAYOUT_VERSION, digest.hexdigest()[:16]) == (2, "264b09adead01a4e")
 
 
 def test_state_loads_in_place_within_a_model(device, x):

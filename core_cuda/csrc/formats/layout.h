@@ -40,7 +40,18 @@
 //   register   3       2       1       0      | 3       2       1       0
 //
 // An operand's register holds two neighbouring inputs. Their fields lie 16 bits apart, so that one
-// mask extracts both. With 8 bits a word holds two registers in the same way, and with 16 bits one.
+// mask extracts both. With 16 bits a word is one register.
+//
+// 8-bit codes are arranged so that wgmma can also read them from shared memory, as its B operand.
+// Its core matrix is 8 rows of 16 bytes, here the even or the odd ones of 16 consecutive rows:
+//
+//   codes  [expert][panel][atom][16 rows: 4][parity: 2][16 inputs: 4][row: 8][16 bytes]
+//
+//   rows    0, 2, 4, 6, ..., 14 | 1, 3, 5, 7, ..., 15 | 18, 16, 22, 20, ... | 19, 17, 23, 21, ...
+//   inputs  0, 1, 8, 9,  2, 3, 10, 11,  4, 5, 12, 13,  6, 7, 14, 15
+//
+// So ldmatrix gives each lane the same rows and inputs as above, with a word for each row. Every
+// second 16 rows swap their neighbours, which spreads rows that are 4 apart over all banks.
 //
 // A group is the consecutive inputs that share a scale. A line is one group's 64 scales of a panel,
 // in the order of the rows, so a k-tile's lines are contiguous too:
@@ -74,6 +85,11 @@ struct AtomLayout {
 
   // `reg` counts the lane's operand registers through the whole m16 fragment.
   static TWINMOE_SHARED constexpr Place place(Cell cell) {
+    if constexpr (Bits == 8) {
+      const int core = (cell.row / 16 * 2 + cell.row % 2) * 4 + cell.column / 16;
+      const int line = core * 8 + (cell.row / 2 % 8 ^ cell.row / 16 % 2);
+      return {line * 4 + cell.column % 8 / 2, cell.column / 8 % 2 * 2 + cell.column % 2};
+    }
     const int frag_m = cell.row % 8 / 2, lane = cell.row / 8 * 4 + cell.column % 8 / 2;
     const int reg = cell.column / 8 * 2 + cell.row % 2, second = cell.column % 2;
     const int word = Bits == 32 ? 2 * reg + second : reg / kPairs;
@@ -83,6 +99,11 @@ struct AtomLayout {
 
   // The inverse of `place`.
   static TWINMOE_SHARED constexpr Cell cell(Place place) {
+    if constexpr (Bits == 8) {
+      const int core = place.word / 32, line = place.word / 4 % 8 ^ core / 8 % 2;
+      return {core / 8 * 16 + line * 2 + core / 4 % 2,
+              core % 4 * 16 + place.field / 2 * 8 + place.word % 4 * 2 + place.field % 2};
+    }
     const int frag_m = place.word / kFragMWords, lane = place.word / 4 % kLanes;
     const int word = place.word % kFragMWords / (4 * kLanes) * 4 + place.word % 4;
     const int reg = Bits == 32 ? word / 2 : word * kPairs + place.field % kPairs;

@@ -37,7 +37,7 @@ struct RowSource {
 
 enum class StoredLayout { kRows, kGptq, kAwq };
 
-// Packs one lane's share of a frag_m: 16 columns of each of two rows.
+// Packs 16 columns of each of two rows.
 template <int Bits>
 struct PackCodes {
   using Layout = AtomLayout<Bits>;

@@ -81,7 +81,7 @@ __device__ __forceinline__ WeightFragment<T> dequantize(Integer<Bits, ZeroPoints
   return make_fragment<T>([&](int i) {
     const int place = Bits == 4 ? 4 * (i % 2) : 0;
     const uint32_t fields =
-        Bits == 4 ? nibbles(*words, i) : __byte_perm(words[i / 2], 0, 0x4240 + 0x0101 * (i % 2));
+        Bits == 4 ? nibbles(*words, i) : __byte_perm(words[i % 2], 0, 0x4140 + 0x0202 * (i / 2));
     return fma_pair<T>(fields, both_power_of_two<T>(kMaxExponent<T> - place),
                        ZeroPoints ? ptx::repeat_half(row_params, i % 2) : kOffset);
   });
@@ -109,7 +109,7 @@ __device__ __forceinline__ uint32_t decode_e4m3_pair(uint32_t word, int low, int
 template <class T>
 __device__ __forceinline__ WeightFragment<T> dequantize(Fp8, const uint32_t* words, uint32_t) {
   return make_fragment<T>(
-      [&](int i) { return decode_e4m3_pair<T>(words[i / 2], i % 2, i % 2 + 2); });
+      [&](int i) { return decode_e4m3_pair<T>(words[i % 2], i / 2 * 2, i / 2 * 2 + 1); });
 }
 
 template <class T>

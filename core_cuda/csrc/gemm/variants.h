@@ -85,6 +85,12 @@ struct Variant {
     return weights == Weights::kInt4Asym || weights == Weights::kInt8Asym;
   }
 
+  // Hopper takes the sm80 kernel only for a layer with weights that wgmma cannot take. One tile
+  // serves that layer's other matrix, should it have another format.
+  constexpr bool compiled_for_hopper() const {
+    return kernel != Kernel::kSm80 || weights >= Weights::kOtherHalf || tile == sm80::kTile128x64;
+  }
+
   // The largest block that it has a main loop for, which may be 0.
   constexpr int most_tokens(Dtype dtype, bool short_groups) const {
     if (!takes(dtype)) return 0;

@@ -61,16 +61,26 @@ struct WarpTile {
   // A lane's first output. A warp takes consecutive outputs of its panel, and so reads vectors of
   // all four stored fragments. Each half of a warp has consecutive ones, so that it stores whole
   // sectors, and each quarter reads 128 consecutive bytes of codes.
-  __device__ int output_in_panel() const {
-    const unsigned rows_before = unsigned(lane) / 8 * kLaneOutputs;
-    return unsigned(warp) % kWarpsPerPanel * kFragsM * kMmaM + rows_before / 8 * 16 +
-           unsigned(lane) / 4 % 2 * 8 + rows_before % 8;
-  }
+  __device__ int output_in_panel() const { return first_output(lane); }
 
-  // Where in `AtomCodes` the lane's first vector lies. Its others follow `kLanes` apart.
+  // Where in `AtomCodes` the lane's first vector lies. Its others follow `kLanes` apart. For 8-bit
+  // codes, see `load_8bit_codes`.
   __device__ int first_vec() const {
     const unsigned row = output_in_panel();
     return row % 8 / 2 * kVecs * kLanes + row / 8 * 4 + unsigned(lane) % 4;
+  }
+
+  // The lane's 8-bit codes of one m16 fragment, for the first or second `half` of an atom's inputs.
+  // The whole warp calls this.
+  __device__ __forceinline__ Vec load_8bit_codes(const void* atom, int frag_m, int half) const {
+    static_assert(Codec::kBits == 8 && kFragsM <= 2);
+    const unsigned matrix = unsigned(lane) / 8;
+    const unsigned row = first_output(unsigned(lane) % 8 * 4) + matrix % 2;
+    const int first = Layout::place({int(row % kAtom), int(matrix / 2 % 2 * kMmaK)}).word / 4;
+    constexpr int kHalf = Layout::place({0, kAtom / 2}).word / 4;
+    Vec codes;
+    ptx::ldmatrix(codes.at, static_cast<const Vec*>(atom) + (first ^ frag_m) + half * kHalf);
+    return codes;
   }
 
   // The first of this lane's two tokens in an n8 fragment.
@@ -78,6 +88,12 @@ struct WarpTile {
 
  private:
   static constexpr int kWarpsPerPanel = kPanelFragsM / kFragsM;
+
+  __device__ int first_output(unsigned of_lane) const {
+    const unsigned rows_before = of_lane / 8 * kLaneOutputs;
+    return unsigned(warp) % kWarpsPerPanel * kFragsM * kMmaM + rows_before / 8 * 16 +
+           of_lane / 4 % 2 * 8 + rows_before % 8;
+  }
 };
 
 // For a lambda that uses the accumulators: a real call would move them to local memory.

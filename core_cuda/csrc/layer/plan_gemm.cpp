@@ -118,7 +118,7 @@ Sm90Launch plan_sm90(const GemmRequest& gemm, const gpu::Device& device) {
   arguments.slices = occupancy.slices, arguments.splits = occupancy.slices * occupancy.cluster;
   arguments.layout = lay_out_shared(geometry, arguments, gemm.unsorted.table_bytes(),
                                     occupancy.shared_bytes / occupancy.slices / 128 * 128,
-                                    most_stages(problem, tiling.tile, arguments.k_tiles));
+                                    most_stages(problem, kVariants[index].tile, arguments.k_tiles));
   plan_runs(arguments, tiling.tile, gemm.workspace.likely_blocks, occupancy.workers);
   // A shared tile's warps finish it in different workers, and could not quantize it together.
   arguments.stream_k = tiling.stream_k && arguments.run_length == 1 &&
@@ -136,6 +136,8 @@ Sm80Launch plan_sm80(const GemmRequest& gemm, const gpu::Device& device) {
   const PackedMatrix& matrix = gemm.projection.matrix;
   const int index = choose_variant(gemm.workspace.tiling, matrix, gemm.problem.dtype);
   const Variant& variant = kVariants[index];
+  if (device.has_wgmma && !variant.compiled_for_hopper())
+    throw std::logic_error("planned a kernel that is not compiled");
   const auto blocks_that_fit = [&](int input_slots) {
     return device.shared_per_sm / (sm80::shared_bytes(variant, input_slots) + gpu::kReservedShared);
   };

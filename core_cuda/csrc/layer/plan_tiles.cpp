@@ -40,19 +40,24 @@ bool serves(const Variant& variant, Kernel kernel, Math math, Weights weights) {
 }
 
 // The smallest tile that most experts fit in, so that their weights are read once.
-Tiling choose_sm80(const LayerProblem& problem) {
+Tiling choose_sm80(const LayerProblem& problem, bool on_hopper) {
   const auto find = [&](const PackedMatrix& matrix, float rows) {
     const Weights weights = weights_of(matrix, problem.dtype);
     Tile tile{};
     for (const Variant& variant : kVariants) {
       if (!serves(variant, Kernel::kSm80, Math::k16Bit, weights)) continue;
+      if (on_hopper && !variant.compiled_for_hopper()) continue;
       if ((tile = variant.tile).tokens >= rows) break;
     }
     return tile;
   };
   const Tile tile = find(problem.up, likely_rows(problem, kMargin));
   const int rows = std::min(tile.tokens, find(problem.last(), tile.tokens).tokens);
-  return {.kernel = Kernel::kSm80, .tile = tile, .blocks = {rows, kMmaN}, .stream_k = true};
+  return {.kernel = Kernel::kSm80,
+          .tile = tile,
+          .blocks = {rows, kMmaN},
+          .stream_k = true,
+          .on_hopper = on_hopper};
 }
 
 // Scaling the accumulators for each short group costs more than a pass that turns the inputs into
@@ -100,9 +105,9 @@ struct PrefillTiles {
       return found;
     };
     const auto up = find(problem.up), down = find(problem.last());
-    const auto both = [&](int i) {
-      return Candidate{up[i].tile, std::min(up[i].rows, down[i].rows)};
-    };
+    // Down may take another of the prefill tiles, which all have as many outputs.
+    const int down_rows = std::max({down[0].rows, down[1].rows, down[2].rows});
+    const auto both = [&](int i) { return Candidate{up[i].tile, std::min(up[i].rows, down_rows)}; };
     small = both(0), medium = both(1), large = both(2);
   }
 
@@ -206,19 +211,18 @@ bool suits_sm90(const LayerProblem& problem) {
   const Weights up = weights_of(problem.up, problem.dtype);
   const Weights down = weights_of(problem.last(), problem.dtype);
   // wgmma takes one type for both operands, and unquantized weights keep theirs.
-  if (std::max(up, down) >= Weights::kOtherHalf) return false;
-  return up == down || PrefillTiles(problem, Math::k16Bit).most_rows() > 0;
+  return std::max(up, down) < Weights::kOtherHalf;
 }
 
 // Whether the one can stand in for the other, given room for the rows.
 bool is_similar(Kernel kernel, Tile a, Tile b) {
-  return kernel == Kernel::kSm80 || (a.warps == b.warps && a.k_blocks == b.k_blocks);
+  return kernel == Kernel::kSm80 || a.decode() == b.decode();
 }
 
 }  // namespace
 
 Tiling choose_tiling(const LayerProblem& problem, bool has_wgmma) {
-  if (!has_wgmma || !suits_sm90(problem)) return choose_sm80(problem);
+  if (!has_wgmma || !suits_sm90(problem)) return choose_sm80(problem, has_wgmma);
   if (problem.fused) return choose_sm90(problem, Kernel::kFused);
 
   Tiling tiling = choose_sm90(problem, Kernel::kSm90);
@@ -238,7 +242,8 @@ int choose_variant(const Tiling& tiling, const PackedMatrix& matrix, Dtype dtype
   for (int index = 0; index < kVariantCount; ++index) {
     const Variant& variant = kVariants[index];
     if (!serves(variant, tiling.kernel, tiling.math, weights) ||
-        variant.most_tokens(dtype, matrix.short_groups()) < tiling.blocks.capacity) {
+        variant.most_tokens(dtype, matrix.short_groups()) < tiling.blocks.capacity ||
+        (tiling.on_hopper && !variant.compiled_for_hopper())) {
       continue;
     }
     if (variant.tile == tiling.tile) return index;

@@ -17,6 +17,7 @@ struct Tiling {
   gemm::Math math = gemm::Math::k16Bit;
   BlockShape blocks;
   bool stream_k = false;        // whether workers may share a tile
+  bool on_hopper = false;       // the sm80 kernel runs there; see `Variant::compiled_for_hopper`
   bool gate_beside_up = false;  // gate and up have a GEMM each, and the two run at the same time
   bool requantizes = false;     // the first GEMM's epilogue quantizes the inputs of the second
 

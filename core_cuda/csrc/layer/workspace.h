@@ -96,7 +96,11 @@ struct Workspace : Scratch {
 
  private:
   gemm::Tile tile_of_down(const LayerProblem& problem) const {
-    if (problem.last().format == problem.up.format) return tiling.tile;
+    const PackedMatrix &up = problem.up, &last = problem.last();
+    if (last.format == up.format && last.short_groups() == up.short_groups() &&
+        last.codes.dtype == up.codes.dtype) {
+      return tiling.tile;
+    }
     return gemm::kVariants[choose_variant(tiling, problem.down, problem.dtype)].tile;
   }
 };

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_range
 
 # Raised whenever packing changes, so that packed arrays which were saved anyway fail to restore.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 ATOM = 64  # packed matrices are made of layout atoms of this side
 WIDTH_STEP = 16

@@ -14,8 +14,7 @@ struct Context : WarpTile<T, V> {
   using typename Base::Vec;
 
   static constexpr int kThreads = Base::kWarps * kLanes;
-  // On sm_90a only weights that wgmma cannot take come here, so the rest need not be compiled.
-  static constexpr bool kCompiled = ptx::kMayLackWgmma || V.weights >= Weights::kOtherHalf;
+  static constexpr bool kCompiled = ptx::kMayLackWgmma || V.compiled_for_hopper();
 
   // One k-tile of one panel.
   struct PanelStage {

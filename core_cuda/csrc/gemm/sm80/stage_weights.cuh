@@ -40,8 +40,13 @@ class StageWeights {
 #pragma unroll
     for (int i = 0; i < Ctx::kFragsM * kWords; i += kAtOnce) {
       const unsigned word = first_half * 2 * kFragmentWords + i % kWords;
-      const auto& vec = vecs[(i / kWords * Ctx::kVecs + word / 4) * kLanes];
-      const auto words = *reinterpret_cast<const Vector<uint32_t, kAtOnce>*>(&vec[word % 4]);
+      Vector<uint32_t, kAtOnce> words;
+      if constexpr (Codec::kBits == 8) {
+        words = context.load_8bit_codes(weights.codes, i / kWords, word / 4);
+      } else {
+        const auto& vec = vecs[(i / kWords * Ctx::kVecs + word / 4) * kLanes];
+        words = *reinterpret_cast<const Vector<uint32_t, kAtOnce>*>(&vec[word % 4]);
+      }
       memcpy(&codes_[i / kWords][i % kWords], &words, sizeof words);
     }
 

@@ -10,7 +10,7 @@ constexpr uint32_t each_byte(uint32_t byte) { return byte * 0x01010101; }
 // One row of a fragment as E4M3. The lane's inputs come in the order 0, 8, 1, 9, in which
 // 4-bit codes are packed, and `Fp8Operands` shuffles the activations to match.
 __device__ __forceinline__ uint32_t to_fp8(Fp8, const uint32_t* words, int row, uint32_t) {
-  return __byte_perm(words[0], words[1], 0x6240 + 0x1111 * row);
+  return __byte_perm(words[row], 0, 0x3120);
 }
 
 // An E4M3 byte up to 16 is that many times 2^-9, so a code needs only its sign. `zeros` has a byte

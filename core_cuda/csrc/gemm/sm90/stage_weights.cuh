@@ -42,8 +42,14 @@ class StageWeights {
   // The lane's vector number `index` of the k-block.
   __device__ __forceinline__ typename Ctx::Vec codes(int frag_m, int index) const {
     const int atom = (frags_before_ / kFragsPerVec + index) / Ctx::kVecs;
-    const int vecs = (atom * kPanelFragsM + frag_m) * Ctx::kVecs + index % Ctx::kVecs;
-    return reinterpret_cast<const typename Ctx::Vec*>(panel_)[vecs * kLanes + context_.first_vec()];
+    if constexpr (Codec::kBits == 8) {
+      return context_.load_8bit_codes(panel_ + atom * sizeof(typename Ctx::AtomCodes), frag_m,
+                                      index % 2);
+    } else {
+      const int vecs = (atom * kPanelFragsM + frag_m) * Ctx::kVecs + index % Ctx::kVecs;
+      return reinterpret_cast<const typename Ctx::Vec*>(
+          panel_)[vecs * kLanes + context_.first_vec()];
+    }
   }
 
   // With folded scales this comes first in a k-tile. It reads the lane's share of the scales, one
