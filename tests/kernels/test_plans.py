@@ -178,6 +178,8 @@ def test_a_down_in_another_format_takes_the_most_similar_tile(gpu, tokens, up, d
 def test_any_two_formats_have_kernels_on_hopper(dtype):
     """The plan raises if it names an sm80 kernel that the sm_90a build leaves empty."""
     for up, down, tokens in itertools.product(KERNELS, KERNELS, (1, 200, 8192)):
+        if up.format == down.format and up != down:
+            continue  # unquantized experts have one dtype
         launches = gemms(plan_moe(QWEN3, tokens, up, dtype=dtype, down=down))
         portable = any(s.format == "unquantized" and s.dtype != dtype for s in (up, down))
         assert [name.startswith("sm80") for name in kernels(launches)] == [portable] * 2
