@@ -34,9 +34,7 @@ def load(folder, shard=None, tensor_shard=None):
 @each_kind
 def test_it_loads_exactly_and_takes_no_more_memory(backend, tmp_path, make):
     checkpoint = make()
-    block = tree_map(
-        backend.get, backend.module.load_block(checkpoint.save(tmp_path), 1), backend.array_type
-    )
+    block = backend.load_block(checkpoint.save(tmp_path), 1, backend.device)
     assert (block.experts.format, block.experts.num_experts) == ("int4", 8)
     assert_same_bits(backend.dequantize(block.experts), tuple(checkpoint.experts))
     assert_close(backend.moe_block(X, block), checkpoint.output(X), narrowings=NARROWINGS)

@@ -1,6 +1,7 @@
 """`load_blocks`, `load_tensor` and stacks of dense layers, in both frameworks."""
 
 import gc
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import twinmoe.jax
 import twinmoe.torch
-from tests.support.harness import assert_same_bits, only, tree_map
+from tests.support.harness import assert_same_bits, only
 from tests.support.mixed_checkpoints import three_formats
 from tests.support.small_checkpoints import BF16, PREFIX, Checkpoint
 from tests.support.small_dialects import Integers
@@ -60,18 +61,12 @@ def assert_stack(stack, trees):
         assert_same_bits(np.asarray(array), np.stack(entries))
 
 
-def on_host(backend, tree):
-    return tree_map(backend.get, tree, backend.array_type)
-
-
 @frameworks
 def test_all_layers_leave_out_multi_token_prediction(backend, tmp_path):
-    checkpoint, load = two_layers(), backend.module.load_blocks
+    checkpoint, load = two_layers(), partial(backend.load_blocks, device=backend.device)
     checkpoint.config["num_hidden_layers"] = 3
     folder = checkpoint.save(tmp_path)
-    assert_stack(
-        on_host(backend, load(folder)), [on_host(backend, backend.module.load_block(folder, 1))]
-    )
+    assert_stack(load(folder), [backend.load_block(folder, 1, backend.device)])
     assert len(load(folder, [1, 3]).router.weight) == 2
     checkpoint.config["num_hidden_layers"] = 1
     with pytest.raises(ValueError, match="num_hidden_layers is 1, but the first MoE layer is 1"):
@@ -84,9 +79,9 @@ def test_all_layers_leave_out_multi_token_prediction(backend, tmp_path):
 )
 def test_a_stack_holds_each_layer(backend, folder, monkeypatch, layers, options):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
-    stack = on_host(backend, backend.module.load_blocks(folder, layers, **options))
-    each = [backend.module.load_block(folder, n, **options) for n in layers or (1, 3)]
-    assert_stack(stack, [on_host(backend, block) for block in each])
+    stack = backend.load_blocks(folder, layers, backend.device, **options)
+    each = [backend.load_block(folder, n, backend.device, **options) for n in layers or (1, 3)]
+    assert_stack(stack, each)
 
 
 def test_a_stack_is_quantized_onto_a_mesh(tmp_path):
@@ -124,7 +119,7 @@ def test_jax_holds_only_the_stack_and_a_chunk(folder, monkeypatch):
 
 @frameworks
 def test_what_cannot_be_stacked_is_named(backend, folder, tmp_path):
-    load = backend.module.load_blocks
+    load = partial(backend.load_blocks, device=backend.device)
     unlike = two_layers(Integers(scale_dtype=BF16), Integers(scale_dtype=np.float16))
     for path, layers, message in (
         (folder, [], "layers must not be empty"),
@@ -141,7 +136,7 @@ def test_what_cannot_be_stacked_is_named(backend, folder, tmp_path):
 @frameworks
 def test_tensors_load_by_name(backend, checkpoint, folder):
     def load(name):
-        return backend.get(backend.module.load_tensor(folder, name))
+        return backend.load_tensor(folder, name, backend.device)
 
     tensors = checkpoint.tensors
     for name in "cube", "scalar", f"{PREFIX}.gate.weight":
@@ -166,9 +161,7 @@ def test_fp8_codes_are_not_taken_for_weights(tmp_path):
 
 @frameworks
 def test_dense_layers_stack(backend, folder):
-    stack, *each = (
-        on_host(backend, backend.module.load_weight(folder, n)) for n in (DENSE, *DENSE)
-    )
+    stack, *each = (backend.load_weight(folder, n, backend.device) for n in (DENSE, *DENSE))
     assert_stack(stack, each)
 
 

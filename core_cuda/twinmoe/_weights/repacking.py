@@ -76,7 +76,7 @@ def _to_stored(xp: Any, matrix: QuantizedMatrix[Any], format: str, rows: int) ->
     global_scales = None
     if kind.has_global_scales:
         pair = matrix.global_scale, matrix.global_divisor
-        ones = xp.ones_like(pair[pair[0] is None])
+        ones = xp.ones_like(pair[1] if pair[0] is None else pair[0])
         global_scales = xp.stack([ones if each is None else each for each in pair], 1)[:, None]
     bias = None if matrix.bias is None else matrix.bias[..., None]
     return Stored(codes, scales, zeros, global_scales, bias)
