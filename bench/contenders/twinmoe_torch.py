@@ -33,6 +33,13 @@ def _tiled(distinct: tm.Experts[Tensor], case: Case) -> tm.Experts[Tensor]:
 
 def make_experts(case: Case, settings: Settings) -> tm.Experts[Tensor]:
     projections, extras = _projections(case, settings), make_extras(case, settings)._asdict()
+    if case.format == "unquantized":
+        biases = [extras.pop(f"{name}_bias") for name in ("gate", "up", "down")]
+        gate, up, down = (
+            tm.QuantizedMatrix(weight.contiguous(), None, bias=bias)
+            for weight, bias in zip(projections, biases, strict=True)
+        )
+        return _tiled(tm.pack_experts(gate, up, down, case.format, **extras), case)
     distinct = tm.quantize_experts(*projections, case.format, case.group_size, **extras)
     return _tiled(distinct, case)
 

@@ -1,4 +1,4 @@
-"""vLLM 0.33's kernel libraries, and the routing step that Marlin and Humming share."""
+"""vLLM 0.33's kernel libraries, and what the peers that use them share."""
 
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,18 @@ def load(peers: Path | None) -> None:
         raise FileNotFoundError(f"found no folder with {' and '.join(VLLM_LIBRARIES)}")
     for name in VLLM_LIBRARIES:
         torch.ops.load_library(str(folder / name))  # type: ignore[no-untyped-call]
+
+
+class Fp8(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+
+
+def empty_fp8(like: Tensor, rows: int, columns: int, group_size: int) -> Fp8:
+    return Fp8(
+        like.new_empty(rows, columns, dtype=torch.float8_e4m3fn),
+        like.new_empty(rows, columns // group_size, dtype=torch.float32),
+    )
 
 
 class Blocks(NamedTuple):

@@ -11,10 +11,9 @@ from bench.contenders.registry import CONTENDERS, default_names
 from bench.harness.results import ERROR_LIMITS
 from bench.suites.cases import (
     CASE_SETS,
-    CASES,
+    LAYER_CASES,
     LINEAR_CASES,
     LINEAR_TOKENS,
-    OTHER_CASES,
     ROUTINGS,
     TOKENS,
     AnyCase,
@@ -22,7 +21,7 @@ from bench.suites.cases import (
 )
 from bench.suites.kernels.cases import PARTS
 
-PEERS_HELP = "a folder with the humming package and vLLM's two *_stable_libtorch.abi3.so libraries"
+PEERS_HELP = "a folder with the peers' packages, or with vLLM's two *_stable_libtorch.abi3.so files"
 KERNEL_FLAGS = ("kernels", "dtype", "json", "peers", "timeout")
 
 
@@ -49,7 +48,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     linear_names = [name for name, contender in CONTENDERS.items() if contender.linear_builder]
     lists = {
-        "cases": ([*CASES, *OTHER_CASES, *CASE_SETS], list(LINEAR_CASES)),
+        "cases": ([*LAYER_CASES, *CASE_SETS], list(LINEAR_CASES)),
         "only": (list(CONTENDERS), linear_names),
     }
     unless_given = {"cases": "yardstick, the first eight", "only": "those that apply"}
@@ -68,7 +67,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--batch-invariant", action="store_true", help="ask that of twinmoe; the rest are as usual")
     add(
         "--activations",
-        choices=["fp8", "nvfp4"],
+        choices=list(filter(None, ERROR_LIMITS)),
         help="have twinmoe quantize them, and by default time only the peers that do the same",
     )
     add(
@@ -124,7 +123,7 @@ def contenders_of(args: argparse.Namespace) -> list[str]:
 
 
 def cases_of(args: argparse.Namespace) -> dict[str, AnyCase]:
-    known: dict[str, AnyCase] = {**CASES, **OTHER_CASES, **LINEAR_CASES}
+    known: dict[str, AnyCase] = {**LAYER_CASES, **LINEAR_CASES}
     return {name: known[name] for given in args.cases for name in CASE_SETS.get(given, [given])}
 
 

@@ -8,7 +8,8 @@ from bench.harness.results import Results, Row
 SUBJECT = "twinmoe"
 PEERS = ("marlin", "humming", "humming-grouped")
 BEST_PEER, BEST_FP8_PEER = "best peer", "best FP8 peer"
-BEST_OF = {BEST_PEER: PEERS, BEST_FP8_PEER: ("humming-a8", "humming-a8-grouped")}
+FP8_PEERS = ("deepgemm", "vllm-triton", "cutlass-w4a8", "humming-a8", "humming-a8-grouped")
+BEST_OF = {BEST_PEER: PEERS, BEST_FP8_PEER: FP8_PEERS}
 FP8_TOKENS, FP8_SPEEDUP = (512, 2048, 8192), 1.10  # the target over the best FP8 peer
 WORST_CELLS = 3
 
@@ -51,7 +52,7 @@ def ratios(results: Results, other: str) -> dict[tuple[str, int], float]:
 def _fp8_verdict(results: Results) -> list[str]:
     cells = ratios(results, BEST_FP8_PEER)
     speedups = [1 / ratio for (_, tokens), ratio in cells.items() if tokens in FP8_TOKENS]
-    if results.settings.activations != "fp8" or not speedups:
+    if results.settings.activations not in ("fp8", "fp8_token") or not speedups:
         return []
     mean = geometric_mean(speedups)
     return [

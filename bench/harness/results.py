@@ -11,7 +11,7 @@ from statistics import median
 from bench.suites.cases import Settings
 
 # By the activations' recipe, since the float32 layer does not quantize them.
-ERROR_LIMITS = {None: 0.01, "fp8": 0.1, "nvfp4": 0.3}
+ERROR_LIMITS = {None: 0.01, "fp8": 0.1, "fp8_token": 0.1, "nvfp4": 0.3}
 SAVED_SETTINGS = "command", "dtype", "routing", "batch_invariant", "activations", "rounds", "tokens"
 PACKAGES = "twinmoe", "torch", "jax", "triton", "vllm", "humming-kernels"
 

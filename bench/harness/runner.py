@@ -26,7 +26,7 @@ def compile_jobs(
     for name in names:
         scope = CONTENDERS[name].compiles
         for case in cases.values():
-            if scope and not obstacle(name, case, settings.peers):
+            if scope and not obstacle(name, case, settings.peers, settings.dtype):
                 jobs.setdefault((name, case.format if scope == "format" else case), (name, case))
     return list(jobs.values())
 
@@ -74,7 +74,7 @@ def take_turns(
     """After each turn, a contender's row so far. One that fails takes no more."""
     turns: dict[str, list[Row]] = {}
     for name in names:
-        if reason := obstacle(name, case, settings.peers):
+        if reason := obstacle(name, case, settings.peers, settings.dtype):
             yield name, Row(skipped=reason)
         else:
             turns[name] = [measure(worker, name, case, settings)]

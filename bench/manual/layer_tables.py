@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from statistics import geometric_mean, median
 
-from bench.harness.report import BEST_FP8_PEER, BEST_OF, BEST_PEER, PEERS, SUBJECT, ratios
+from bench.harness.report import BEST_PEER, PEERS, SUBJECT, ratios
 from bench.harness.results import Results
 from bench.manual import text
 from bench.suites.cases import LINEAR_CASES
@@ -34,14 +34,14 @@ def _grid(run: Results, cell: Callable[[str, int], str], *last: Sequence[str]) -
     return text.table(["Tokens", *tokens], [*rows, *last])
 
 
-def against_peers(run: Results, best: str = BEST_PEER) -> str:
-    if not (speedups := _inverse(ratios(run, best))):
+def against_peers(run: Results) -> str:
+    if not (speedups := _inverse(ratios(run, BEST_PEER))):
         return ""
 
     def cell(case: str, tokens: int) -> str:
         if (case, tokens) not in speedups:
             return ""
-        return text.contest(run.time(case, tokens, SUBJECT), run.time(case, tokens, *BEST_OF[best]))
+        return text.contest(run.time(case, tokens, SUBJECT), run.time(case, tokens, *PEERS))
 
     overall = f"Speed-up, {geometric_mean(speedups.values()):.2f} in all"
     return _grid(run, cell, [overall, *(f"{mean:.2f}" for mean in _means(run, speedups))])
@@ -161,10 +161,6 @@ def jax(run: Results) -> str:
 
 def fp8_activations(run: Results) -> str:
     return _side_by_side(run, "twinmoe-fp8", SUBJECT)
-
-
-def fp8_peers(run: Results) -> str:
-    return text.join(against_peers(run, BEST_FP8_PEER), text.bullets(text.omissions(run)))
 
 
 def dense(run: Results) -> str:

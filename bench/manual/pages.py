@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.harness.report import markdown
 from bench.harness.results import Results
-from bench.manual import kernel_tables, layer_tables, plot, text
+from bench.manual import fp8_tables, kernel_tables, layer_tables, plot, text
 from bench.suites.runs import RUNS
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,7 +23,7 @@ BLOCKS: dict[str, tuple[str, Callable[[Results], str]]] = {
     "skew": ("options", layer_tables.skew),
     "options": ("options", layer_tables.options),
     "fp8-activations": ("options", layer_tables.fp8_activations),
-    "fp8-peers": ("fp8", layer_tables.fp8_peers),
+    "fp8-peers": ("fp8", fp8_tables.against_peers),
     "jax": ("jax", layer_tables.jax),
     "dense": ("dense", layer_tables.dense),
     "masked": ("kernels", kernel_tables.masked),

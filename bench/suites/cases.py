@@ -25,6 +25,7 @@ FORMAT_BYTES = {
     "mxfp4": (0.5, 1.0),
     "int8": (1.0, 2.0),
     "fp8_block": (1.0, 0.0),
+    "unquantized": (2.0, 0.0),
 }
 
 
@@ -109,7 +110,20 @@ OTHER_CASES = {
     "olmoe-int8": Case(64, 8, 2048, 1024, "int8", 128),
     "glm-4.5-air-awq": Case(128, 8, 4096, 1408, "int4_asym", 32),
 }
-CASE_SETS = {"yardstick": CASES, "others": OTHER_CASES}
+# One rank's share of layers that are served in large batches, in the formats of the 8-bit peers.
+PREFILL_CASES = {
+    "deepseek-ep8-fp8": Case(32, 8, 7168, 2048, "fp8_block", 128),
+    "deepseek-ep8-int4": Case(32, 8, 7168, 2048, "int4", 128),
+    "mixtral-int4": Case(8, 2, 4096, 14336, "int4", 128),
+    "deepseek-tp8-fp8": Case(256, 8, 7168, 256, "fp8_block", 128),
+    "qwen3-next-tp2-fp8": Case(512, 10, 2048, 256, "fp8_block", 128),
+    "qwen3-30b-fp8": CASES["qwen3-30b-fp8"],
+    "qwen3-30b-int4": CASES["qwen3-30b-int4"],
+    "qwen3-30b-bf16": Case(128, 8, 2048, 768, "unquantized", 128),
+    "gpt-oss-mxfp4": Case(128, 4, 2880, 2880, "mxfp4", 32, True, "swiglu_oai", clamp=7.0),
+}
+CASE_SETS = {"yardstick": CASES, "others": OTHER_CASES, "prefill": PREFILL_CASES}
+LAYER_CASES = CASES | OTHER_CASES | PREFILL_CASES
 LINEAR_CASES = {
     "4096x4096-int4": LinearCase(4096, 4096, "int4", 128),
     "7168x18432-int4": LinearCase(7168, 18432, "int4", 128),

@@ -12,5 +12,7 @@ RUNS = {
     "others": "--only twinmoe --cases others --check --rounds 3",
     "jax": "--only twinmoe-queued twinmoe-jax --cases qwen3-30b-int4 mixtral-awq "
     "--tokens 1 32 512 8192",
-    "fp8": "--activations fp8 --tokens 512 2048 8192 --check --rounds 3",
+    "fp8": "--only twinmoe twinmoe-fp8 twinmoe-fp8-token deepgemm vllm-triton cutlass-w4a8 "
+    "humming-a8 humming-a8-grouped matmul-ogs --cases prefill kimi-k2-int4 glm-5-nvfp4 "
+    "--tokens 512 2048 8192 --check --rounds 2",
 }

@@ -12,6 +12,7 @@ from bench.suites.cases import FORMAT_BYTES, AnyCase, Case, Settings
 # Expert e is a copy of expert e % DISTINCT, at its own address: gigabytes are then made in
 # milliseconds. The count is odd so that an expert index wrong by a power of two fails the check.
 DISTINCT = 3
+E4M3_CODED = "fp8_block", "unquantized"  # the second's weights are made like the first's
 
 
 class Batch(NamedTuple):
@@ -100,7 +101,7 @@ class Matrix:
         return codes.view(torch.int32)
 
     def dense(self) -> Tensor:
-        if self.format == "fp8_block":
+        if self.format in E4M3_CODED:
             values = self.codes.view(torch.float8_e4m3fn).float()
         elif self.format in ("nvfp4", "mxfp4"):
             e2m1 = self.scales.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -135,7 +136,7 @@ def make_matrix(case: AnyCase, shape: tuple[int, int, int], generator: torch.Gen
         values = torch.empty(count, *sizes, dtype=torch.uint8, device=generator.device)
         return values.random_(low, high, generator=generator)
 
-    if case.format == "fp8_block":
+    if case.format in E4M3_CODED:
         # Without the exponent's top bit a code is below 2, and never NaN.
         codes, typical = draw(0, 256, rows, columns) & 0xBF, 0.5
     elif case.format == "int8":

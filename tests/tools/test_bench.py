@@ -20,6 +20,7 @@ from bench.suites import linear_workload, workload
 from bench.suites.cases import (
     CASES,
     FORMAT_BYTES,
+    LAYER_CASES,
     LINEAR_CASES,
     LINEAR_TOKENS,
     OTHER_CASES,
@@ -193,12 +194,13 @@ def shrunk(case):
     ("name", "label"),
     [
         *(("twinmoe", label) for label in CASES | OTHER_CASES | LINEAR_CASES),
+        ("twinmoe", "qwen3-30b-bf16"),
         *(("twinmoe-act-order", label) for label in CASES if CASES[label].format.startswith("int")),
         ("twinmoe-gate-apart", "qwen3-30b-int4"),
     ],
 )
 def test_twinmoe_runs_every_case(monkeypatch, device, name, label):
-    case = shrunk((CASES | OTHER_CASES | LINEAR_CASES)[label])
+    case = shrunk((LAYER_CASES | LINEAR_CASES)[label])
     if device == "cpu":
         monkeypatch.setattr(jobs.timing, "graph_us", lambda run, batches: len(run(batches[-1])))
     assert registry.obstacle(name, case, None) is None
@@ -274,6 +276,40 @@ def test_what_is_missing_is_named(monkeypatch, tmp_path):
         *(("marlin", format) for format in sorted(registry.PEER_FORMATS)),
         *[("triton", "int4")] * 3,
     ]
+
+
+def test_peers_take_only_what_their_kernels_do(monkeypatch):
+    monkeypatch.setattr(registry, "find_spec", lambda _: True)
+    monkeypatch.setattr(registry, "find_vllm", lambda _: True)
+    labels = "mixtral-int4", "kimi-k2-int4", "qwen1.5-moe-int4"
+    assert [registry.obstacle("cutlass-w4a8", LAYER_CASES[label], None) for label in labels] == [
+        None,
+        "lacks groups of 32",
+        "needs sizes that are multiples of 256",
+    ]
+    case = CASES["qwen3-30b-fp8"]
+    assert registry.obstacle("deepgemm", case, None, "float16") == "lacks the dtype float16"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("deepgemm", "qwen3-30b-fp8"),
+        ("vllm-triton", "qwen3-30b-fp8"),
+        ("cutlass-w4a8", "mixtral-int4"),
+        ("matmul-ogs", "gpt-oss-mxfp4"),
+        ("matmul-ogs", "qwen3-30b-bf16"),
+    ],
+)
+def test_peers_from_vllm_compute_the_layer(name, label):
+    case = dataclasses.replace(LAYER_CASES[label], experts=16, hidden=1024, intermediate=512)
+    if reason := registry.obstacle(name, case, None):
+        pytest.skip(reason)
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    row = jobs.measure(name, case, Settings(tokens=(1, 600), check=True))
+    assert (row.failure, len(row.errors)) == (None, 2)
 
 
 def test_worker_outlives_an_exception_a_crash_and_a_hang():

@@ -7,7 +7,7 @@ import pytest
 
 from bench import figures
 from bench.harness.results import Results, Row
-from bench.manual import kernel_tables, layer_tables, pages, plot
+from bench.manual import fp8_tables, kernel_tables, layer_tables, pages, plot
 from bench.suites.cases import Settings
 from bench.suites.kernels.cases import PARTS
 
@@ -99,6 +99,26 @@ def test_options_are_set_against_the_layer_without_them():
         "| `same` | 1.00 | 0.50 | a at 1 token, 1.00 |"
     ]
     assert layer_tables.fp8_activations(run).endswith("| a | 12.0 / 10.0 | 150 / 200 |")
+
+
+def test_eight_bits_are_set_against_the_best_peer_and_sixteen():
+    ours = {"twinmoe": [30, 300], "twinmoe-fp8": [20, 200], "twinmoe-fp8-token": [10, 100]}
+    peers = {"deepgemm": [40, 100], "humming-a8": [80, 800], "vllm-triton": [1, 1]}
+    cases = {"qwen3-30b-fp8": ours | peers, "gpt-oss-mxfp4": ours | {"matmul-ogs": [60, 600]}}
+    run = make_run(**cases)
+    run.rows["qwen3-30b-fp8"]["vllm-triton"].failure = "wrong"
+    for rows in run.rows.values():
+        for row in rows.values():
+            row.errors = [0, row.microseconds[0] / 1000]
+    lines = fp8_tables.against_peers(run).splitlines()
+    assert lines[2:5] == [
+        "| qwen3-30b-fp8 | DeepGEMM | 40.0 / 20.0 / 30.0 | **100** / 200 / 300 "
+        "| 4.0% / 2.0% / 3.0% |",
+        "| gpt-oss-mxfp4 |  | none / 10.0 / 30.0 | none / 100 / 300 | none / 1.0% / 3.0% |",
+        "| Speed-up over the peer, 1.00 in all |  | 2.00 | 0.50 |  |",
+    ]
+    assert "takes 60.0 / 600 on gpt-oss-mxfp4" in unwrapped(" ".join(lines))
+    assert "vllm-triton failed on qwen3-30b-fp8" in lines[-1]
 
 
 @pytest.mark.parametrize(

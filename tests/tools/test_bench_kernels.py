@@ -246,17 +246,16 @@ def test_humming_gets_scales_with_fp8_inputs_alone(monkeypatch, name):
 def test_activations_choose_the_peers_and_the_target(monkeypatch, capsys):
     def run(names, cases, settings, json_path):
         calls.append((names, settings.activations))
-        times = {"humming-a8": [1, 24], "humming-a8-grouped": [1, 12]}
+        times = dict.fromkeys(report.FP8_PEERS, (1, 24)) | {"deepgemm": [1, 12]}
         rows = {name: Row(times.get(name, [10, 10])) for name in names}
         return Results("GPU", settings, {"a": rows})
 
     calls = []
     monkeypatch.setattr(runner, "run", run)
-    for flags in ([], ["--activations", "nvfp4"], ["--activations", "fp8"]):
+    for flags in ([], ["--activations", "nvfp4"], ["--activations", "fp8_token"]):
         command.main(["--tokens", "1", "512", *flags])
     assert not any("a8" in name for name in calls[0][0])
-    fp8_peers = report.BEST_OF[report.BEST_FP8_PEER]
-    assert calls[1:] == [(["twinmoe"], "nvfp4"), (["twinmoe", *fp8_peers], "fp8")]
+    assert calls[1:] == [(["twinmoe"], "nvfp4"), (["twinmoe", *report.FP8_PEERS], "fp8_token")]
     assert capsys.readouterr().out.count("1.200, target 1.10: met") == 1
     assert CASES["glm-5-nvfp4"].format not in registry.CONTENDERS["humming-a8"].formats
 

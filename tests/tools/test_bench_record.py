@@ -23,7 +23,7 @@ def test_peers_compile_together_and_then_every_run_is_taken(steps, tmp_path):
     assert record.main(["--out", str(tmp_path / "new")]) == 1  # the dense run failed
     compiled, *runs = steps
     names = [name for name, *_ in compiled]
-    assert (names.count("marlin"), names.count("humming"), names.count("humming-a8")) == (5, 8, 6)
+    assert (names.count("marlin"), names.count("humming"), names.count("humming-a8")) == (5, 8, 8)
     for (name, line), (args, settings) in zip(RUNS.items(), runs, strict=True):
         assert args.json == tmp_path / "new" / f"{name}.json"
         assert (settings.command, settings.compiled) == (f"python -m bench {line}", True)
