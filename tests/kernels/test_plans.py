@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 from hypothesis import given, settings
@@ -138,6 +138,19 @@ def test_a_shared_expert_runs_beside_the_router_in_decode():
         _layer.moe_block(explainer, Spec((tokens, 2048), "bfloat16"), block, None, False)
         assert kernels(explainer.launches)[:2] == ["router_logits", "router_top_k"]
         assert explainer.launches[2].waits_for == waits_for
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_every_routers_plan_fits_its_gpu(gpu, dtype):
+    for tokens, experts, hidden in product((1, 100, 600, 9000), (1, 256, 4096), (16, 7168)):
+        groups = {"num_groups": experts, "top_groups": experts, "top_k": min(experts, 1024)}
+        router, explainer = (
+            Router(weight=Spec((experts, hidden), dtype), **groups),
+            Explainer(GPUS[gpu]),
+        )
+        _layer.route(explainer, Spec((tokens, hidden), "bfloat16"), router)
+        assert max(each.shared_bytes for each in explainer.launches) <= GPUS[gpu].shared_per_block
 
 
 @pytest.mark.parametrize(("hint", "passes"), [(None, 4), (30, 1)])

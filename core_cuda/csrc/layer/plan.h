@@ -23,10 +23,10 @@
 
 namespace twinmoe::layer {
 
-using Launch =
-    std::variant<gemm::Sm90Launch, gemm::Sm80Launch, gpu::ClearLaunch, gpu::GroupLaunch,
-                 gpu::ListBatchesLaunch, gpu::ReorderLaunch, gpu::ToFloat16Launch, gpu::RowsLaunch,
-                 gpu::CombineLaunch, gpu::LogitsLaunch, gpu::TopKLaunch, gpu::ElementwiseLaunch>;
+using Launch = std::variant<gemm::Sm90Launch, gemm::Sm80Launch, gpu::ClearLaunch, gpu::GroupLaunch,
+                            gpu::ListBatchesLaunch, gpu::ReorderLaunch, gpu::ToFloat16Launch,
+                            gpu::RowsLaunch, gpu::CombineLaunch, gpu::LogitsLaunch,
+                            gpu::StagedLogitsLaunch, gpu::TopKLaunch, gpu::ElementwiseLaunch>;
 using Plan = std::vector<Launch>;
 
 Plan plan(const LayerProblem& problem, const gpu::Device& device);

@@ -7,26 +7,75 @@ using namespace gpu;
 
 namespace {
 
-// Small tiles occupy the GPU and have their loads in flight at once. Large ones re-read less.
-LogitsLaunch plan_logits(const RouteProblem& problem, const Device& device) {
-  const LogitsTile tile = problem.parts() == 1         ? kLogits64x32
-                          : problem.tokens > 2 * kMmaN ? kLogits32x32
-                                                       : kLogits16x8;
-  const int tiles_m = ceil_div(problem.experts, tile.experts) + (problem.gate.data != nullptr);
-  const LaunchConfig config{{ceil_div(problem.tokens, tile.tokens), tiles_m * problem.parts()},
-                            tile.warps() * kLanes,
-                            int(tile.warps() * tile.tokens * tile.experts * sizeof(float))};
-  // Few thread blocks take half an SM each, or they would crowd onto the first SMs to come free.
-  const int partitions = config.grid.size() <= 2 * device.sms ? 2 : kMaxPartitions;
-  return {pad_to_partition(config, device, partitions), problem, tile};
+// With one more for a shared expert's gate, and each once for every part.
+int count_expert_tiles(const RouteProblem& problem, LogitsTile tile) {
+  const int tiles = ceil_div(problem.experts, tile.experts) + (problem.gate.data != nullptr);
+  return tiles * problem.parts();
 }
 
-// Few tokens are bound by latency. With many, idle warps would only take up room.
+// About how many cycles the busiest SM takes. Shared memory bounds a k-tile, or else mma.sync does.
+int64_t estimate_cycles(const RouteProblem& problem, LogitsTile tile, const Device& device) {
+  constexpr int kSharedBytesPerCycle = 128, kProductsPerCycle = 1300, kStall = 40;
+  constexpr int kKTile = RouteProblem::kKTile, kWarpExperts = StagedLogitsLaunch::kWarpExperts;
+  const int bytes = problem.weight.element_bytes(), area = tile.experts * tile.tokens;
+  const int written = tile.experts * bytes + tile.tokens * 2;
+  const int read = tile.warps * kWarpExperts * bytes + area / kWarpExperts * 2;
+  const int passes = problem.weight.dtype == problem.x.dtype ? 1 : bytes;  // TF32 has half the rate
+  const int k_tile = kStall + std::max((written + read) * kKTile / kSharedBytesPerCycle,
+                                       area * kKTile * passes / kProductsPerCycle);
+  const int64_t blocks =
+      int64_t{count_expert_tiles(problem, tile)} * ceil_div(problem.tokens, tile.tokens);
+  return ceil_div(blocks, device.sms) *
+         (ceil_div(problem.hidden, problem.parts() * kKTile) * k_tile + area / 16);
+}
+
+StagedLogitsLaunch plan_staged_logits(const RouteProblem& problem, const Device& device) {
+  LogitsTile best = StagedLogitsLaunch::k64x64;
+  for (const LogitsTile tile : {StagedLogitsLaunch::k128x64, StagedLogitsLaunch::k128x128}) {
+    if (tile == StagedLogitsLaunch::k128x128 && problem.weight.dtype != problem.x.dtype) break;
+    if (StagedLogitsLaunch::shared_bytes(problem, tile) <= device.shared_per_block &&
+        estimate_cycles(problem, tile, device) <= estimate_cycles(problem, best, device)) {
+      best = tile;
+    }
+  }
+  const Grid grid{count_expert_tiles(problem, best), ceil_div(problem.tokens, best.tokens)};
+  const int shared_bytes = StagedLogitsLaunch::shared_bytes(problem, best);
+  // One wave takes an SM for each thread block, or they would crowd onto the first to come free.
+  const int least = grid.size() <= device.sms ? device.shared_per_sm / 2 : 0;
+  return {{grid, best.warps * kLanes, std::max(shared_bytes, least)}, problem, best};
+}
+
+// Small tiles occupy the GPU and have their loads in flight at once. Large ones re-read less.
+Launch plan_logits(const RouteProblem& problem, const Device& device) {
+  constexpr int kMostBlocks = 320;
+  const bool decode = problem.tokens <= 2 * kMmaN;
+  const LogitsTile tile = decode ? LogitsLaunch::k16x8 : LogitsLaunch::k32x32;
+  const LaunchConfig config{
+      {ceil_div(problem.tokens, tile.tokens), count_expert_tiles(problem, tile)},
+      tile.warps * kLanes,
+      int(tile.warps * tile.tokens * tile.experts * sizeof(float))};
+  if (!decode && (problem.parts() == 1 || config.grid.size() > kMostBlocks))
+    return plan_staged_logits(problem, device);
+  // Few thread blocks take half an SM each, or they would crowd onto the first SMs to come free.
+  const int partitions = config.grid.size() <= 2 * device.sms ? 2 : kMaxPartitions;
+  return LogitsLaunch{pad_to_partition(config, device, partitions), problem, tile};
+}
+
+// Few tokens are bound by latency. With many, the warps that do not choose would only take up room.
 TopKLaunch plan_top_k(const RouteProblem& problem, const Device& device) {
-  const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
-  const int threads = std::min(useful, problem.parts() > 1 ? TopKLaunch::kMaxThreads : 2 * kLanes);
-  const LaunchConfig config{{problem.tokens}, threads, TopKLaunch::shared_bytes(problem)};
-  return {pad_to_partition(config, device), problem};
+  if (problem.tokens <= kMaxPartitions * device.sms) {
+    const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
+    const LaunchConfig config{{problem.tokens},
+                              std::min(useful, TopKLaunch::kMaxThreads),
+                              TopKLaunch::shared_bytes(problem, 1)};
+    return {pad_to_partition(config, device), problem, /*by_warp=*/false};
+  }
+  int warps = 8;
+  while (warps > 1 && TopKLaunch::shared_bytes(problem, warps) > partition_bytes(device))
+    warps /= 2;
+  const LaunchConfig config{
+      {ceil_div(problem.tokens, warps)}, warps * kLanes, TopKLaunch::shared_bytes(problem, warps)};
+  return {config, problem, /*by_warp=*/true};
 }
 
 }  // namespace

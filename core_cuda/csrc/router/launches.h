@@ -6,28 +6,46 @@
 
 namespace twinmoe::gpu {
 
-// The experts x tokens that a thread block computes logits for.
-//
-// Every tile cuts K into the same `kMaxParts` parts, and each part into `kChains` chains. A chain
-// is what one warp accumulates by MMAs. Chains and then parts are added in a fixed order, so a
-// logit's bits do not depend on the tile, nor therefore on the batch.
+// The experts x tokens that a thread block computes logits for. router/chains.cuh says why a
+// logit's bits do not depend on it.
 struct LogitsTile {
-  static constexpr int kChains = 4;
-
-  int experts, tokens;
-  // If set, a thread block takes one part, with a chain for each warp, and the top-k kernel adds
-  // the parts. Otherwise each warp takes a part.
-  bool split_k;
+  int experts, tokens, warps;
 
   constexpr bool operator==(const LogitsTile&) const = default;
-  constexpr int warps() const { return split_k ? kChains : RouteProblem::kMaxParts; }
 };
 
-constexpr LogitsTile kLogits16x8{16, 8, true}, kLogits32x32{32, 32, true},
-    kLogits64x32{64, 32, false};
-
+// For few tokens. A thread block takes one part of K, and each warp one chain.
 struct LogitsLaunch {
   static constexpr char kName[] = "router_logits";
+  static constexpr LogitsTile k16x8{16, 8, RouteProblem::kChains},
+      k32x32{32, 32, RouteProblem::kChains};
+
+  LaunchConfig config;
+  RouteProblem problem;
+  LogitsTile tile;
+};
+
+// For many. A thread block takes one part of K or all, and its warps divide the tile.
+struct StagedLogitsLaunch {
+  static constexpr char kName[] = "router_logits_staged";
+  // The last is only for weights of the type of x. Others take TF32, which bounds a smaller tile.
+  static constexpr LogitsTile k64x64{64, 64, 4}, k128x64{128, 64, 8}, k128x128{128, 128, 8};
+  static constexpr int kWarpExperts = 32, kStageInputs = 64;
+
+  static TWINMOE_SHARED constexpr int stage_bytes(LogitsTile tile, int weight_bytes) {
+    return (tile.experts * weight_bytes + tile.tokens * 2) * kStageInputs;
+  }
+
+  static TWINMOE_SHARED constexpr int stages(LogitsTile tile, int weight_bytes) {
+    return weight_bytes == 4 || tile.tokens > 64 ? 3 : 4;
+  }
+
+  // The pipeline, and then the running sum of the parts, unless the top-k kernel adds those.
+  static int shared_bytes(const RouteProblem& problem, LogitsTile tile) {
+    const int bytes = problem.weight.element_bytes();
+    const int totals = problem.parts() == 1 ? tile.experts * tile.tokens * sizeof(float) : 0;
+    return stages(tile, bytes) * stage_bytes(tile, bytes) + totals;
+  }
 
   LaunchConfig config;
   RouteProblem problem;
@@ -39,17 +57,23 @@ struct TopKLaunch {
   static constexpr int kMaxThreads = 512;
 
   // See `Tables` in top_k.cu.
-  static int shared_bytes(const RouteProblem& problem) {
-    return (3 * problem.experts + problem.groups) * 4;
+  static TWINMOE_SHARED int words_per_token(const RouteProblem& problem) {
+    return 2 * problem.experts + problem.groups + problem.top_k;
+  }
+
+  static int shared_bytes(const RouteProblem& problem, int tokens) {
+    return (2 * problem.experts + tokens * words_per_token(problem)) * 4;
   }
 
   LaunchConfig config;
   RouteProblem problem;
+  bool by_warp;  // whether a token has a warp, and not a thread block
 
   Pdl::Wait wait() const { return Pdl::kForInputs; }
 };
 
 void launch(const Launcher& launcher, const LogitsLaunch& logits);
+void launch(const Launcher& launcher, const StagedLogitsLaunch& logits);
 void launch(const Launcher& launcher, const TopKLaunch& top_k);
 
 }  // namespace twinmoe::gpu

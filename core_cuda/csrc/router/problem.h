@@ -34,9 +34,19 @@ struct RouteProblem {
   const char* ahead;
   unsigned ahead_bytes;
 
+  // How a GPU cuts K; see router/chains.cuh.
+  static constexpr int kMaxParts = 8, kChains = 4, kKTile = 32;
+  TWINMOE_SHARED int chain_length() const {
+    return round_up(ceil_div(hidden, kMaxParts * kChains), kKTile);
+  }
+
   // Split-K, so that a small batch fills the GPU: each logit is stored as `parts()` partial sums.
-  static constexpr int kMaxParts = 8;
-  TWINMOE_SHARED int parts() const { return tokens * experts <= 1 << 17 ? kMaxParts : 1; }
+  // The longer K is, the more logits are worth that traffic.
+  TWINMOE_SHARED int parts() const {
+    const int width = hidden < 1024 ? 1024 : hidden > 8192 ? 8192 : hidden;
+    return tokens * experts <= 128 * width ? kMaxParts : 1;
+  }
+
   int64_t scratch_bytes() const { return sizeof(float) * parts() * tokens * experts; }
   TWINMOE_SHARED float* logits_of(int token, int part = 0) const {
     return logits + (token * parts() + part) * experts;
@@ -47,6 +57,13 @@ struct RouteProblem {
     RouteProblem one = *this;
     one.experts = 1, one.weight = gate, one.logits = gate_logits, one.gate = {};
     return one;
+  }
+
+  // A tile past the last expert is the gate's, and starts at its row 0.
+  TWINMOE_SHARED RouteProblem of_tile(int& first_expert) const {
+    if (first_expert < experts) return *this;
+    first_expert = 0;
+    return of_gate();
   }
 };
 
