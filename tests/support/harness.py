@@ -21,6 +21,7 @@ from twinmoe._functional import activations, stages
 from twinmoe._functional import layer as _layer
 from twinmoe._specs import Spec
 from twinmoe._weights import packing, quantizing, unpacking
+from twinmoe._weights.frontend import Frontend
 
 ACTIVATION_DTYPES = ("bfloat16", "float16")
 FLOAT_DTYPES = (*ACTIVATION_DTYPES, "float32")
@@ -122,6 +123,7 @@ class Core(Backend):
             return activations.masked_quantize(call, x, counts, group_size, **defaults | given)
 
         self.call = call
+        self.frontend = frontend = Frontend(call, describe, np, np.ndarray.astype, lambda _: True)
         self.module = SimpleNamespace(
             route=partial(_layer.route, call),
             moe=partial(_layer.moe, call, **options),
@@ -130,8 +132,8 @@ class Core(Backend):
             ),
             moe_block=partial(_layer.moe_block, call, **options),
             linear=partial(_layer.linear, call, batch_invariant=False),
-            quantize_experts=partial(quantizing.quantize_experts, call, describe),
-            quantize_weight=partial(quantizing.quantize_weight, call, describe),
+            quantize_experts=partial(quantizing.quantize_experts, frontend),
+            quantize_weight=partial(quantizing.quantize_weight, frontend),
             dequantize=partial(unpacking.dequantize, call),
             nvfp4_quantize=partial(activations.nvfp4_quantize, call, global_scale=None),
             nvfp4_dequantize=partial(
@@ -150,7 +152,7 @@ class Torch(Backend):
     def __init__(self, device):
         self.torch = importlib.import_module("torch")
         self.module = importlib.import_module("twinmoe.torch")
-        self.call = self.module._binding.call
+        self.call, self.frontend = self.module._binding.call, self.module._packing.FRONTEND
         self.array_type, self.device = self.torch.Tensor, device
 
     # Arrays cross as integers, because torch does not know NumPy's bfloat16.
@@ -168,7 +170,7 @@ class Jax(Backend):
     def __init__(self, device):
         self.jax = importlib.import_module("jax")
         self.module = importlib.import_module("twinmoe.jax")
-        self.call = self.module._binding.call
+        self.call, self.frontend = self.module._binding.call, self.module._packing.FRONTEND
         self.array_type, self.device = self.jax.Array, self.jax.devices(device)[0]
 
     def put(self, array):

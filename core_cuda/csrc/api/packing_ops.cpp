@@ -6,11 +6,6 @@
 namespace twinmoe::ops {
 namespace {
 
-constexpr int kFp8BlockRows = 128;
-
-// A scale comes from the largest magnitude in its group. Some formats also share one more widely.
-enum class SharedBy { kNothing, kBlockOfRows, kMatrix };
-
 // The FP8 formats are packed alike, and differ only in how they are quantized.
 struct Recipe {
   Format format;
@@ -50,26 +45,10 @@ void with_element_bits(const Array& array, Body body) {
   bytes == 4 ? body(uint32_t{}) : bytes == 2 ? body(uint16_t{}) : body(uint8_t{});
 }
 
-// Where rows share a scale, finds each such block's largest magnitude: by row first, then by block.
-BlockMagnitudes measure_blocks(const Call& call, Runner& run, WeightGroups groups,
-                               int64_t experts) {
-  const SharedBy shared_by = read_recipe(call).shared_by;
-  if (shared_by == SharedBy::kNothing) return {};
-  int block_rows = kFp8BlockRows;
-  if (shared_by == SharedBy::kMatrix) {
-    groups.size = groups.columns;
-    groups.per_row = 1;
-    block_rows = groups.rows;
-  }
-  float* magnitudes = call.array("scratch").as<float>();
-  const int64_t total = experts * groups.rows * groups.per_row;
-  run(ElementwiseProblem{total, GroupMagnitudes{groups, magnitudes}}, total * sizeof(float));
-  const BlockMagnitudes blocks{groups.rows, groups.per_row, block_rows, magnitudes};
-  run(ElementwiseProblem{experts * ceil_div(groups.rows, block_rows) * groups.per_row, blocks});
-  return blocks;
-}
-
 Format read_format(const Call& call) { return read_recipe(call).format; }
+
+// See `PackedMatrix::group_shift`.
+int shift_of(unsigned group_size) { return group_size ? std::countr_zero(group_size) : 31; }
 
 }  // namespace
 
@@ -89,7 +68,7 @@ PackedMatrix read_matrix(const Call& call, const Name& prefix, int parts, int ro
           .rows = rows * parts / stack,
           .columns = columns,
           .groups = scales.shape ? static_cast<int>(scales.shape[2]) : 0,
-          .group_shift = group_size ? std::countr_zero(group_size) : 31,
+          .group_shift = shift_of(group_size),
           .reordered = order.shape != nullptr,
           .biased = bias.shape != nullptr,
           .paired = parts > stack,
@@ -98,27 +77,47 @@ PackedMatrix read_matrix(const Call& call, const Name& prefix, int parts, int ro
 }
 
 void quantize(const Call& call, Runner& run) {
-  const Array weight = call.array("weight"), scales = call.array("scales");
-  if (weight.count(3) == 0) return;
-  const int columns = weight.shape[2], group_size = call.number("group_size");
-  const WeightGroups groups{.weight = weight,
-                            .rows = static_cast<int>(weight.shape[1]),
-                            .columns = columns,
-                            .size = group_size ? group_size : columns,
-                            .per_row = static_cast<int>(scales.shape[2])};
-  const BlockMagnitudes blocks = measure_blocks(call, run, groups, weight.shape[0]);
-  with_codec(read_format(call), Dtype::kInt32, [&]<class Codec>(Codec) {
-    if constexpr (Codec::kScales != Scales::kNone) {
-      const Quantize<Codec> element{.groups = groups,
-                                    .blocks = blocks,
-                                    .codes = call.array("codes").as<uint32_t>(),
-                                    .scales = scales.data,
-                                    .scale_dtype = scales.dtype,
-                                    .zeros = call.array("zeros").as<uint8_t>(),
-                                    .global_scales = call.array("global_scales").as<float>()};
-      run(ElementwiseProblem{scales.count(3), element});
-    }
-  });
+  const Array even = call.array("even"), odd = call.optional_array("odd");
+  if (even.count(3) == 0) return;
+  const auto group_size = call.number<unsigned>("group_size");
+  const auto describe = [&](const Name& prefix) -> PackedMatrix {
+    const bool paired = odd.shape;
+    return {.format = read_format(call),
+            .codes = call.array("codes"),
+            .scales = call.optional_array("scales", prefix),
+            .bias = {},
+            .zeros = call.optional_array("zeros", prefix).as<uint8_t>(),
+            .global_scales = call.optional_array("global_scales", prefix).as<float>(),
+            .order = nullptr,
+            .rows = int(even.shape[1]) << paired,
+            .columns = even.width(),
+            .groups = int(call.array("scales").shape[2]),
+            .group_shift = shift_of(group_size),
+            .reordered = false,
+            .biased = false,
+            .paired = paired,
+            .stack = 1,
+            .part = 0};
+  };
+  QuantizeProblem problem{
+      .experts = int(even.shape[0]),
+      .weights = {even, odd},
+      .result = describe(""),
+      .recipe = {call.number<float>("steps"),
+                 even.dtype == Dtype::kFloat16 ? Dtype::kFloat16 : Dtype::kBfloat16},
+      .shared_by = read_recipe(call).shared_by,
+      .given = describe("given_"),
+      .only_exact = call.number("only_exact") != 0,
+      .measures = false,
+      .matrices = call.array("scratch").as<Span>()};
+  if (problem.shared_by == SharedBy::kMatrix) {
+    const int64_t bytes = 2 * problem.experts * sizeof(Span);
+    run(ElementwiseProblem{bytes / 4, Clear{call.array("scratch").as<int>()}}, bytes);
+    QuantizeProblem first = problem;
+    first.measures = true;
+    run(first);
+  }
+  run(problem);
 }
 
 void pack_codes(const Call& call, Runner& run) {
@@ -225,7 +224,7 @@ void dequantize(const Call& call, Runner& run) {
   with_codec(matrix.format, matrix.codes.dtype, [&]<class Codec>(Codec) {
     const Dequantize<Codec> element{matrix, part, call.optional_array("row_order").as<int>(),
                                     weight.as<float>()};
-    run(ElementwiseProblem{weight.count(3) / kMmaK, element});
+    run(ElementwiseProblem{weight.count(2) * element.per_row(), element});
   });
 }
 

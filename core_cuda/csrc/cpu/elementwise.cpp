@@ -1,4 +1,4 @@
-// Packs, unpacks, quantizes and dequantizes weights on the CPU.
+// Packs, unpacks and dequantizes weights on the CPU.
 #include "formats/elementwise.h"
 #include "cpu/parallel.h"
 

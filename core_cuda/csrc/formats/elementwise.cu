@@ -1,4 +1,4 @@
-// Packing, quantizing and dequantizing on the GPU.
+// Packing, unpacking and dequantizing on the GPU.
 #include "formats/elementwise.h"
 
 #include "common/launch.cuh"
@@ -7,14 +7,13 @@
 namespace twinmoe::gpu {
 namespace {
 
-constexpr int kThreads = ElementwiseLaunch::kThreads;
-
 template <class Element>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(ElementwiseLaunch::kMaxThreads, 1)
     elementwise_kernel(const Element element, int64_t count) {
   ptx::pdl_wait_and_trigger();
-  const int64_t stride = int64_t{gridDim.x} * kThreads;
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += stride) element(i);
+  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += stride)
+    element(i);
 }
 
 }  // namespace

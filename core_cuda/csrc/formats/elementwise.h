@@ -6,10 +6,15 @@
 #include "common/device.h"
 #include "formats/fingerprint.h"
 #include "formats/input_scales.h"
-#include "formats/quantize_weights.h"
 #include "formats/repack.h"
 
 namespace twinmoe {
+
+struct Clear {
+  int* values;
+
+  TWINMOE_SHARED void operator()(int64_t index) const { values[index] = 0; }
+};
 
 // Calls `element` with every index below `count`.
 struct ElementwiseProblem {
@@ -20,9 +25,7 @@ struct ElementwiseProblem {
                UnpackScales<uint16_t>, UnpackScales<uint32_t>, Dequantize<Int4>,
                Dequantize<Int4Asym>, Dequantize<Int8>, Dequantize<Int8Asym>, Dequantize<Fp8>,
                Dequantize<Nvfp4>, Dequantize<Mxfp4>, Dequantize<Unquantized<Bfloat16>>,
-               Dequantize<Unquantized<Float16>>, Dequantize<Unquantized<float>>, GroupMagnitudes,
-               BlockMagnitudes, Quantize<Int4>, Quantize<Int4Asym>, Quantize<Int8>,
-               Quantize<Int8Asym>, Quantize<Fp8>, Quantize<Nvfp4>, Quantize<Mxfp4>,
+               Dequantize<Unquantized<Float16>>, Dequantize<Unquantized<float>>, Clear,
                DivideByInputScales, Identify>
       element;
 };
@@ -31,7 +34,7 @@ namespace gpu {
 
 struct ElementwiseLaunch {
   static constexpr char kName[] = "elementwise";
-  static constexpr int kThreads = 256;
+  static constexpr int kMaxThreads = 256;
 
   LaunchConfig config;
   ElementwiseProblem problem;

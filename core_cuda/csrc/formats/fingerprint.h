@@ -21,6 +21,7 @@ struct alignas(8) Identity {
 // Writes the identity of an expert that no checkpoint holds, from a sample of each of its arrays.
 struct Identify {
   static constexpr int kArrays = 4, kSamples = 128;
+  static constexpr int kAtOnce = 32;  // loads in flight
 
   struct Sampled {
     const uint32_t* words;
@@ -33,9 +34,16 @@ struct Identify {
     TWINMOE_UNROLL
     for (const Sampled& array : arrays) {
       // Scattered, since a regular stride could meet nothing but padding.
-      for (int sample = 0; array.each && sample < kSamples; ++sample)
-        hash = mix(
-            hash, array.words[expert * array.each + (mix(0, sample) * uint64_t(array.each) >> 32)]);
+      TWINMOE_ROLLED
+      for (int first = 0; array.each && first < kSamples; first += kAtOnce) {
+        uint32_t words[kAtOnce];
+        TWINMOE_UNROLL
+        for (int i = 0; i < kAtOnce; ++i)
+          words[i] =
+              array.words[expert * array.each + (mix(0, first + i) * uint64_t(array.each) >> 32)];
+        TWINMOE_UNROLL
+        for (const uint32_t word : words) hash = mix(hash, word);
+      }
     }
     identities[expert] = {0, 0, 0, 0, int(hash & Identity::kFingerprintMask), 0};
   }

@@ -1,5 +1,4 @@
-// Round-to-nearest weight quantization, by the recipes of compressed-tensors. The results are in
-// checkpoint order, not yet packed.
+// Round-to-nearest weight quantization, by the recipes of compressed-tensors.
 //
 // Every operation is correctly rounded and none can fuse, so the CPU and the GPU agree to the bit.
 #pragma once
@@ -7,144 +6,119 @@
 #include <type_traits>
 
 #include "formats/codecs.h"
+#include "formats/quantize_activations.h"
 
 namespace twinmoe {
 
-// NaN wins, so that it shows in the output and does not pass for a number.
-TWINMOE_SHARED float larger(float a, float b) { return b > a || b != b ? b : a; }
+// How far some weights lie from zero. NaN wins, so that it shows in the output and does not pass
+// for a number. Without zero points, `above` is for both sides.
+struct Range {
+  float below = 0, above = 0;
 
-// Float weights [experts, rows, columns], cut into groups along their rows.
-struct WeightGroups {
-  Values weight;
-  int rows, columns;
-  int size, per_row;  // a group's inputs, and a row's groups
+  TWINMOE_SHARED float magnitude() const { return max_or_nan(below, above); }
 
-  struct Range {
-    float below, above;  // distances from zero
-
-    TWINMOE_SHARED float magnitude() const { return larger(below, above); }
-  };
-
-  TWINMOE_SHARED int64_t begin(int64_t group) const {
-    return group / per_row * columns + group % per_row * size;
-  }
-
-  TWINMOE_SHARED int64_t end(int64_t group) const {
-    return group % per_row == per_row - 1 ? (group / per_row + 1) * columns : begin(group) + size;
-  }
-
-  TWINMOE_SHARED Range range(int64_t group) const {
-    Range range{0, 0};
-    for (int64_t i = begin(group), last = end(group); i < last; ++i) {
-      range = {larger(range.below, -weight.real(i)), larger(range.above, weight.real(i))};
-    }
-    return range;
+  template <class Codec>
+  TWINMOE_SHARED void add(float weight) {
+    if constexpr (Codec::kZeroPoints) below = max_or_nan(-weight, below);
+    above = max_or_nan(Codec::kZeroPoints ? weight : fabsf(weight), above);
   }
 };
 
-// Some scales span several rows: those of FP8's 2D blocks, and NVFP4's global one. Their amax takes
-// two passes before quantizing. This one finds each group's.
-struct GroupMagnitudes {
-  WeightGroups groups;
-  float* magnitudes;
-
-  TWINMOE_SHARED void operator()(int64_t group) const {
-    magnitudes[group] = groups.range(group).magnitude();
-  }
-};
-
-// The second pass. It leaves the amax of `block_rows` rows in the place of the first row's.
-struct BlockMagnitudes {
-  int rows, per_row, block_rows;
-  float* magnitudes;  // null where scales do not span rows
-
-  TWINMOE_SHARED void operator()(int64_t block) const {
-    const int blocks = ceil_div(rows, block_rows),
-              first_row = block / per_row % blocks * block_rows;
-    float* first =
-        magnitudes + (block / per_row / blocks * rows + first_row) * per_row + block % per_row;
-    for (int row = 1; row < block_rows && first_row + row < rows; ++row) {
-      *first = larger(*first, first[int64_t{row} * per_row]);
-    }
-  }
-
-  // `stacked_row` counts rows through all experts.
-  TWINMOE_SHARED float at(int64_t stacked_row, int group) const {
-    return magnitudes[(stacked_row - stacked_row % rows % block_rows) * per_row +
-                      (per_row == 1 ? 0 : group)];
-  }
-};
-
-// Quantizes one group.
+// Turns weights into codes at one scale.
 template <class Codec>
-struct Quantize {
-  WeightGroups groups;
-  BlockMagnitudes blocks;
-  uint32_t* codes;
-  void* scales;
-  Dtype scale_dtype;
-  uint8_t* zeros;
-  float* global_scales;
+class alignas(16) Encoder {
+ public:
+  // `step` is the weight that a code of 1 stands for. `zero` is an integer format's zero point. The
+  // other formats add it, so that -0 keeps the sign of a zero weight and 0 drops it.
+  TWINMOE_SHARED Encoder(float step, float zero) : unit_(0), divisor_{1, 1}, zero_(zero) {
+    if (!(fabsf(step) > 0 && fabsf(step) < INFINITY)) return;
+    const float bounded = fminf(fmaxf(fabsf(step), 0x1p-126f), 0x1p126f);
+    const float power = bit_cast<float>(bit_cast<uint32_t>(bounded) & 0x7f800000u);
+    unit_ = copysignf(invert_power_of_two(power), step);
+    divisor_ = {step * unit_};
+  }
 
-  TWINMOE_SHARED void operator()(int64_t group) const {
-    constexpr int kFields = 32 / Codec::kBits;
-    const WeightGroups::Range range = groups.range(group);
-    const float step = choose_scale(group, range);
-    const auto steps = [&](float value) { return step > 0 ? value / step : 0; };
-    float zero = Codec::kZero;
-    if constexpr (Codec::kZeroPoints) {
-      zeros[group] = zero = fminf(rintf(steps(range.below)), kLargestField);
-    }
-    for (int64_t i = groups.begin(group), end = groups.end(group); i < end; i += kFields) {
-      uint32_t word = 0;
-      for (int field = 0; field < kFields; ++field) {
-        word |= encode(steps(groups.weight.real(i + field)), zero) << (field * Codec::kBits);
+  // Two codes, 16 bits apart.
+  TWINMOE_SHARED uint32_t encode(float low, float high) const {
+    if constexpr (kIsInteger<Codec>) {
+      // Adding it rounds to an integer, in the low bits.
+      constexpr float kUnits = 0x1.8p23f, kTop = (1 << Codec::kBits) - 1;
+      const float zero = Codec::kZeroPoints ? zero_ : Codec::kZero;
+      const auto round = [&](float weight) {
+        const float steps = divisor_.divide(weight * unit_);
+        return bit_cast<uint32_t>(fminf(fmaxf(steps, -zero), kTop - zero) + kUnits);
+      };
+      const uint32_t units = bit_cast<uint32_t>(kUnits);
+      const uint32_t zeros = (bit_cast<uint32_t>(zero + kUnits) - units) * 0x10001;
+      return round(low) + (round(high) << 16) + (zeros - units);
+    } else {
+      low = fmaf(low, unit_, zero_), high = fmaf(high, unit_, zero_);
+      uint32_t codes;
+      if constexpr (Codec::kBits == 8) {
+        codes = encode_e4m3_pair(divisor_.divide(low), divisor_.divide(high));
+        codes = (codes << 8 | codes) & 0xff00ff;
+      } else {
+        codes = encode_e2m1(low) | encode_e2m1(high) << 16;
       }
-      codes[i / kFields] = word;
+      return unit_ ? codes : 0;
     }
   }
 
  private:
-  static constexpr float kLargestField = (1 << Codec::kBits) - 1;
-
-  static TWINMOE_SHARED uint32_t encode(float steps, float zero) {
-    if constexpr (std::is_same_v<Codec, Fp8>) return E4M3::encode(steps);
-    if constexpr (Codec::kScales != Scales::kFloat) return E2M1::encode(steps);
-    return fminf(fmaxf(rintf(steps) + zero, 0), kLargestField);
+  // As `Nvfp4Recipe::encode` does.
+  TWINMOE_SHARED uint32_t encode_e2m1(float weight) const {
+    constexpr float kUnits = 0x1p23f;
+    const float steps = divisor_.divide(fabsf(weight));
+    const float code = fminf(fminf(fmaf(steps, 2, kUnits), steps + (kUnits + 2)),
+                             fminf(fmaf(steps, 0.5f, kUnits + 4), kUnits + 7));
+    return (bit_cast<uint32_t>(code) & 7) | (bit_cast<uint32_t>(weight) >> 28 & E2M1::kSign);
   }
 
-  template <class Scale>
-  TWINMOE_SHARED float store_scale(int64_t group, float scale) const {
-    return widen(static_cast<Scale*>(scales)[group] = narrow<Scale>(scale));
+  // The power of two that brings the step into `Divisor`'s range, or 0 if it is 0 or not finite.
+  float unit_;
+  Divisor divisor_;
+  float zero_;
+};
+
+TWINMOE_SHARED float round_to(Dtype dtype, float value) {
+  if (dtype == Dtype::kFloat32) return value;
+  return dtype == Dtype::kFloat16 ? widen(narrow<Float16>(value)) : widen(narrow<Bfloat16>(value));
+}
+
+// What is stored for a group, and the step that its codes are rounded against.
+struct GroupScale {
+  float scale;  // where scales are bytes, the value of the byte
+  float step, zero = 0;
+};
+
+struct WeightRecipe {
+  float steps;  // that an integer format's range is divided into, or 0 for as many as it has
+  Dtype dtype;  // that its scales are rounded to
+
+  // NVFP4's divisor takes the matrix's largest weight to the largest code at the largest scale.
+  static TWINMOE_SHARED float choose_divisor(float largest) {
+    return largest < 1e-30f ? 1 : 6 * 448 / largest;
   }
 
-  // Stores the group's scale, and returns the weight that one unit of its codes stands for.
-  TWINMOE_SHARED float choose_scale(int64_t group, WeightGroups::Range range) const {
-    const int64_t stacked_row = group / groups.per_row;
-    const float own = range.magnitude();
-    const float shared = blocks.magnitudes ? blocks.at(stacked_row, group % groups.per_row) : own;
+  // `divisor` is NVFP4's.
+  template <class Codec>
+  TWINMOE_SHARED GroupScale choose(Range range, float divisor) const {
+    const float largest = range.magnitude();
     if constexpr (std::is_same_v<Codec, Fp8>) {
-      return static_cast<float*>(scales)[group] = shared / 448;
+      return {largest / 448, largest / 448};
     } else if constexpr (std::is_same_v<Codec, Nvfp4>) {
-      // The divisor takes the matrix's largest weight to the largest code at the largest scale.
-      const float divisor = shared < 1e-30f ? 1 : 6 * 448 / shared;
-      if (group % (int64_t{groups.rows} * groups.per_row) == 0) {
-        global_scales[stacked_row / groups.rows * 2] = 1;
-        global_scales[stacked_row / groups.rows * 2 + 1] = divisor;
-      }
-      const uint32_t code = E4M3::encode(own / 6 * divisor);
-      static_cast<uint8_t*>(scales)[group] = code;
-      return E4M3::decode(code) / divisor;
+      const uint32_t code = encode_e4m3_pair(fminf(largest / 6 * divisor, 448), 0);
+      return {float(code), E4M3::decode(code) / divisor};
     } else if constexpr (std::is_same_v<Codec, Mxfp4>) {
       // The smallest power of two that clips nothing.
-      const uint32_t code = own < INFINITY ? (bit_cast<uint32_t>(own / 6) + 0x7fffff) >> 23 : 255;
-      static_cast<uint8_t*>(scales)[group] = code;
-      return decode_e8m0(code);
+      const uint32_t code =
+          largest < INFINITY ? (bit_cast<uint32_t>(largest / 6) + 0x7fffff) >> 23 : 255;
+      return {float(code), decode_e8m0(code)};
     } else {
-      const float scale = Codec::kZeroPoints ? (range.below + range.above) / kLargestField
-                                             : own / (kLargestField / 2);
-      return scale_dtype == Dtype::kFloat16 ? store_scale<Float16>(group, scale)
-                                            : store_scale<Bfloat16>(group, scale);
+      constexpr float kTop = (1 << Codec::kBits) - 1, kSteps = Codec::kZeroPoints ? kTop : kTop / 2;
+      const float step = round_to(dtype, (range.below + range.above) / (steps ? steps : kSteps));
+      if (!Codec::kZeroPoints || !(step > 0)) return {step, step};
+      return {step, step, fminf(rintf(range.below / step), kTop)};
     }
   }
 };

@@ -141,6 +141,15 @@ struct InvertOrder {
   }
 };
 
+// The code `columns` on from `corner`, whose own column must be a multiple of a greater power of
+// two. The places then add up, and unrolled loops read at constant offsets.
+template <int Bits>
+TWINMOE_SHARED uint32_t read_code(const uint32_t* atom, typename AtomLayout<Bits>::Place corner,
+                                  int columns) {
+  const auto offset = AtomLayout<Bits>::place({0, columns});
+  return read_field<Bits>(atom[corner.word + offset.word] >> corner.field * Bits, offset.field);
+}
+
 // The reverse of PackCodes, into StoredLayout::kRows: 16 stored columns of one packed row.
 template <int Bits>
 struct UnpackCodes {
@@ -165,12 +174,22 @@ struct UnpackCodes {
     const int64_t matrix = source.stacked ? 2 * to.expert + part : to.expert;
     uint32_t* words =
         stored + (int64_t{to.expert} * source.stored_rows + to.row) * columns / kFields;
+    if (!inverse_order) {
+      const auto corner = Layout::place({row, int(first % kAtom)});
+      Vector<uint32_t, kColumns / kFields> all{};
+      TWINMOE_UNROLL
+      for (int i = 0; i < kColumns; ++i) {
+        all[i / kFields] |= read_code<Bits>(atoms + first / kAtom * Layout::kWords, corner, i)
+                            << (i % kFields * Bits);
+      }
+      *reinterpret_cast<decltype(all)*>(words + first / kFields) = all;
+      return;
+    }
     for (unsigned start = first; start < first + kColumns; start += kFields) {
       uint32_t word = 0;
       TWINMOE_UNROLL
       for (int field = 0; field < kFields; ++field) {
-        unsigned column = start + field;
-        if (inverse_order) column = inverse_order[matrix * columns + column];
+        const unsigned column = inverse_order[matrix * columns + start + field];
         if (column >= columns) continue;  // only if the order was no permutation
         const auto place = Layout::place({row, int(column % kAtom)});
         const uint32_t from = atoms[column / kAtom * Layout::kWords + place.word];
@@ -199,32 +218,96 @@ struct UnpackScales {
   }
 };
 
-// Writes 16 packed columns of one row where they belong in float32 [experts, rows, columns].
+// Writes some of one row where it belongs in float32 [experts, rows, columns]: the same four
+// columns of up to `kAtoms` atoms. So neighbouring indices store neighbouring vectors.
 template <class Codec>
 struct Dequantize {
+  using Layout = AtomLayout<Codec::kBits>;
+  static constexpr int kAtoms = 8, kColumns = 4;
+
   PackedMatrix matrix;
   int parity;            // of the rows wanted, if they are paired
   const int* row_order;  // null, or [expert][rows]
   float* weight;
 
+  TWINMOE_SHARED int atoms_apart() const { return ceil_div(unsigned(matrix.atoms()), kAtoms); }
+  TWINMOE_SHARED int per_row() const { return atoms_apart() * (kAtom / kColumns); }
+
   TWINMOE_SHARED void operator()(int64_t index) const {
-    const unsigned rows = matrix.rows >> matrix.paired, columns = matrix.columns;
-    const int64_t line = index / (columns / kMmaK);
-    const int expert = line / rows, own_row = line % rows;
+    const unsigned rows = matrix.rows >> matrix.paired, line = index / per_row();
+    const int first = (index - int64_t{line} * per_row()) * kColumns;
+    const unsigned expert = line / rows, own_row = line % rows;
     const int row = matrix.paired ? 2 * own_row + parity : own_row;
     const unsigned target_row = row_order ? row_order[line] : own_row;
-    if (target_row >= rows) return;
+    if (target_row >= rows || first >= matrix.columns) return;
 
-    const int first = index % (columns / kMmaK) * kMmaK;
-    const uint32_t* atom = matrix.atom<Codec::kBits>(expert, row / kAtom, first / kAtom);
-    const int64_t group = matrix.scale_index(expert, row, first);
-    const float scale = matrix.scale<Codec>(group), zero = matrix.zero<Codec>(group);
-    for (int column = first; column < first + kMmaK; ++column) {
-      const auto place = AtomLayout<Codec::kBits>::place({row % kAtom, column % kAtom});
-      const float value = Codec::value(read_field<Codec::kBits>(atom[place.word], place.field));
-      weight[(int64_t{expert} * rows + target_row) * columns + matrix.input_of(expert, column)] =
-          matrix.apply_global_scale((value - zero) * scale, expert, row);
+    // All the loads come first. Those past the row's end repeat its first.
+    int columns[kAtoms];
+    TWINMOE_UNROLL
+    for (int i = 0; i < kAtoms; ++i) {
+      columns[i] = first + i * atoms_apart() * kAtom;
+      if (columns[i] >= matrix.columns) columns[i] = first;
     }
+    const uint32_t* const atoms = matrix.atom<Codec::kBits>(expert, row / kAtom, 0);
+    const auto corner = Layout::place({row & (kAtom - 1), first & (kAtom - kColumns)});
+    Vector<float, kColumns> values[kAtoms];
+    float scales[kAtoms];
+    const int64_t line_of_scales = matrix.scale_index(expert, row, 0);
+    const auto group = [&](int i) {
+      return line_of_scales + (columns[i] >> matrix.group_shift) * kAtom;
+    };
+    TWINMOE_UNROLL
+    for (int i = 0; i < kAtoms; ++i) {
+      const uint32_t* const atom = atoms + unsigned(columns[i]) / kAtom * Layout::kWords;
+      const float zero = matrix.zero<Codec>(group(i));
+      TWINMOE_UNROLL
+      for (int j = 0; j < kColumns; ++j)
+        values[i][j] = Codec::value(read_code<Codec::kBits>(atom, corner, j)) - zero;
+    }
+    read_scales(scales, group);
+
+    float* const target = weight + (int64_t{expert} * rows + target_row) * matrix.columns;
+    float multiplier = 1, divisor = 1;
+    if constexpr (kIsNvfp4) {
+      const float* const pair = matrix.global_scales_of(expert) + (row & matrix.paired);
+      multiplier = pair[0], divisor = pair[kAtom];
+    }
+    const float zero_quotient = 0 / divisor;
+    TWINMOE_UNROLL
+    for (int i = 0; i < kAtoms; ++i) {
+      if (i > 0 && columns[i] == first) break;
+      TWINMOE_UNROLL
+      for (float& value : values[i].at) {
+        value = value * scales[i] * multiplier;
+        // Zeros are common, and would take the slow path of a GPU's division.
+        if (kIsNvfp4) value = value ? value / divisor : value * zero_quotient;
+      }
+      if (!matrix.reordered) {
+        *reinterpret_cast<Vector<float, kColumns>*>(target + columns[i]) = values[i];
+        continue;
+      }
+      TWINMOE_UNROLL
+      for (int j = 0; j < kColumns; ++j)
+        target[matrix.input_of(expert, columns[i] + j)] = values[i][j];
+    }
+  }
+
+ private:
+  static constexpr bool kIsNvfp4 = std::is_same_v<Codec, Nvfp4>;
+
+  // One branch on the dtype, so that no load waits for another.
+  template <class Group>
+  TWINMOE_SHARED void read_scales(float (&scales)[kAtoms], Group group) const {
+    const auto read = [&](Dtype dtype) {
+      PackedMatrix known = matrix;
+      known.scales.dtype = dtype;
+      TWINMOE_UNROLL
+      for (int i = 0; i < kAtoms; ++i) scales[i] = known.scale<Codec>(group(i));
+    };
+    const Dtype dtype = matrix.scales.dtype;
+    dtype == Dtype::kBfloat16  ? read(Dtype::kBfloat16)
+    : dtype == Dtype::kFloat16 ? read(Dtype::kFloat16)
+                               : read(Dtype::kFloat32);
   }
 };
 

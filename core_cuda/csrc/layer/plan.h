@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "formats/elementwise.h"
+#include "formats/quantizing.h"
 #include "gemm/launches.h"
 #include "layer/problem.h"
 #include "router/launches.h"
@@ -23,10 +24,11 @@
 
 namespace twinmoe::layer {
 
-using Launch = std::variant<gemm::Sm90Launch, gemm::Sm80Launch, gpu::ClearLaunch, gpu::GroupLaunch,
-                            gpu::ListBatchesLaunch, gpu::ReorderLaunch, gpu::ToFloat16Launch,
-                            gpu::RowsLaunch, gpu::CombineLaunch, gpu::LogitsLaunch,
-                            gpu::StagedLogitsLaunch, gpu::TopKLaunch, gpu::ElementwiseLaunch>;
+using Launch =
+    std::variant<gemm::Sm90Launch, gemm::Sm80Launch, gpu::ClearLaunch, gpu::GroupLaunch,
+                 gpu::ListBatchesLaunch, gpu::ReorderLaunch, gpu::ToFloat16Launch, gpu::RowsLaunch,
+                 gpu::CombineLaunch, gpu::LogitsLaunch, gpu::StagedLogitsLaunch, gpu::TopKLaunch,
+                 gpu::ElementwiseLaunch, gpu::QuantizeLaunch>;
 using Plan = std::vector<Launch>;
 
 Plan plan(const LayerProblem& problem, const gpu::Device& device);
@@ -34,6 +36,7 @@ Plan plan(const RouteProblem& problem, const gpu::Device& device);
 Plan plan(const TokenSum& problem, const gpu::Device& device);
 Plan plan(const RowProblem& problem, const gpu::Device& device);
 Plan plan(const ElementwiseProblem& problem, const gpu::Device& device);
+Plan plan(const QuantizeProblem& problem, const gpu::Device& device);
 
 std::vector<gpu::ScatterGrid> plan_scatter(const ScatterShape& shape, const gpu::Device& device);
 

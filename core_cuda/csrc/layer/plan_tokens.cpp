@@ -94,9 +94,24 @@ Plan plan(const RowProblem& problem, const Device& device) {
 
 Plan plan(const ElementwiseProblem& problem, const Device& device) {
   if (problem.count == 0) return {};
-  constexpr int kThreads = ElementwiseLaunch::kThreads;
-  const int blocks = std::min<int64_t>(ceil_div(problem.count, kThreads), 8 * device.sms);
-  return {ElementwiseLaunch{{{blocks}, kThreads}, problem}};
+  // Few elements are bound by the latency of their loads, and spread over more SMs as single warps.
+  const int threads =
+      problem.count <= kLanes * device.sms ? kLanes : ElementwiseLaunch::kMaxThreads;
+  const int blocks = std::min<int64_t>(ceil_div(problem.count, threads), 256 * device.sms);
+  return {ElementwiseLaunch{{{blocks}, threads}, problem}};
+}
+
+// Small thread blocks spend the least on finding their tile, as long as an SM holds enough of them.
+Plan plan(const QuantizeProblem& problem, const Device& device) {
+  const QuantizeProblem::Tile tile = problem.tile();
+  const int with_copy =
+      tile.table_bytes() + tile.rows() * QuantizeLaunch::row_stride(problem, tile);
+  const bool staged = with_copy <= device.shared_per_block;
+  const bool small = 5 * (with_copy + kReservedShared) <= device.shared_per_sm;
+  const LaunchConfig config{{tile.in_all, problem.experts},
+                            QuantizeLaunch::kMaxThreads >> small,
+                            staged ? with_copy : tile.table_bytes()};
+  return {QuantizeLaunch{config, problem, staged}};
 }
 
 // Few tokens take a small thread block each, or several that each move a slice of the columns: more

@@ -50,8 +50,7 @@ def _pack_chunk(
         stored = _upload(target, host)
         if not experts.quantize:
             return stored
-        made = quantizing.quantize(call, stored.codes, None, experts.format, experts.group_size)
-        return made._replace(bias=stored.bias, order=stored.order)
+        return quantizing.quantize(call, stored, Form(experts.format, experts.group_size))
 
     *gate, up, down = map(prepare, chunk)
     if experts.down_groups is not None:

@@ -32,7 +32,7 @@ class Group(Protocol[Array]):
         """Whether calls are being traced or captured, and not made."""
 
     def describe(self, arrays: dict[str, Array]) -> dict[str, Spec]:
-        """See `_weights.quantizing.Describe`."""
+        """See `_weights.frontend.Describe`."""
 
     def agree(self, state: Callable[[], Terms]) -> tuple[Terms, int | None]:
         """Compares the ranks' terms. Gives this one's, and the capacity; None means T.

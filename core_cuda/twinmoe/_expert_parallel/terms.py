@@ -10,8 +10,8 @@ from twinmoe._ops.layer import check_routing
 from twinmoe._specs import ACTIVATION_DTYPES, check_array, check_choice, check_type
 from twinmoe._weights import Array, Experts, MixedExperts
 from twinmoe._weights.formats import name_formats
+from twinmoe._weights.frontend import Describe
 from twinmoe._weights.mixed import list_parts
-from twinmoe._weights.quantizing import Describe
 
 MODES = "low_latency", "high_throughput", "all_gather"  # over collectives
 FUSED = "fused"

@@ -8,7 +8,7 @@ from twinmoe._declare import Call
 from twinmoe._functional.layer import route
 from twinmoe._specs import INDEX_DTYPES, check_array, check_type
 from twinmoe._weights import Array, Block, Router
-from twinmoe._weights.quantizing import Describe
+from twinmoe._weights.frontend import Describe
 
 
 class Replayer(NamedTuple, Generic[Array]):

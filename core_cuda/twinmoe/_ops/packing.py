@@ -13,33 +13,12 @@ from twinmoe._weights.formats import (
     check_width,
     count_experts,
     count_groups,
+    count_packed_groups,
     count_panels,
     find_format,
     is_stacked,
     packed_codes_shape,
 )
-
-
-@declare(results=("codes", "scales", "zeros", "global_scales"), mapped=("weight",), converts=True)
-def quantize(weight: Spec, format: str, group_size: int | None) -> tuple[Spec, ...]:
-    """[E, N, K] weights to stored form. What the format lacks comes back empty."""
-    check_choice("format", format, QUANTIZED_FORMATS)
-    kind = find_format(format, group_size)
-    check_array("weight", weight, ("E", "N", "K"), FLOAT_DTYPES)
-    experts, rows, columns = weight.shape
-    check_width("the width of weight", columns)
-    groups = count_groups(columns, group_size)
-    if format.startswith("int"):
-        # Codes are rounded against the narrowed scale, so a wider one would only cost bandwidth.
-        scale_dtype = "float16" if weight.dtype == "float16" else "bfloat16"
-    else:
-        scale_dtype = kind.scale_dtypes[-1]
-    return (
-        Spec((experts, rows, columns // kind.per_element), "int32"),
-        Spec((experts, rows, groups), scale_dtype),
-        Spec((experts, rows, groups if kind.has_zeros else 0), "uint8"),
-        Spec((experts, 1, 2 * kind.has_global_scales), "float32"),
-    )
 
 
 def _count_panels(
@@ -91,6 +70,65 @@ def pack_scales(
     check_range("the width of even", even.shape[2], 1, groups)
     panels = _count_panels(even, odd, even.shape[1], rows, stacked)
     return (Spec((even.shape[0], panels, groups, ATOM), even.dtype),)
+
+
+class Grid(NamedTuple):
+    """Those of `Packed` that say which values its codes stand for."""
+
+    scales: Spec
+    zeros: Spec | None
+    global_scales: Spec | None
+
+
+_GIVEN = tuple(f"given_{name}" for name in Grid._fields)
+
+
+@declare(
+    results=("codes", *Grid._fields),
+    mapped=("even", "odd", *_GIVEN),
+    labels={"even": "weight", "odd": "up"} | dict.fromkeys(_GIVEN, "scales"),
+    converts=True,
+)
+def quantize(
+    even: Spec,
+    odd: Spec | None,
+    given_grid: Grid | None,
+    format: str,
+    group_size: int | None,
+    steps: float | None,
+    only_exact: bool,
+) -> tuple[Spec, ...]:
+    """[E, N, K] weights to packed form, as one matrix with `odd` if that is given.
+
+    A given grid replaces the recipe's, with `only_exact` only where it changes no weight. `steps`
+    replaces what divides an integer format's range. What the format lacks comes back empty.
+    """
+    check_choice("format", format, QUANTIZED_FORMATS)
+    kind = find_format(format, group_size)
+    check_array("weight", even, ("E", "N", "K"), FLOAT_DTYPES)
+    experts, rows, columns = even.shape
+    check_width("the height of weight", rows)
+    check_width("the width of weight", columns)
+    panels = _count_panels(even, odd, rows, None, False)
+    codes = Spec(packed_codes_shape(kind, experts, panels, columns), "int32")
+    if given_grid is not None:
+        shape = experts, 1 if odd is None else 2, rows, columns
+        check_packed("the given", (codes, *given_grid, None, None), format, group_size, shape)
+        scale_dtype = given_grid.scales.dtype
+    elif only_exact:
+        raise ValueError("only_exact needs given scales")
+    elif format.startswith("int"):
+        # Codes are rounded against the narrowed scale, so a wider one would only cost bandwidth.
+        scale_dtype = "float16" if even.dtype == "float16" else "bfloat16"
+    else:
+        scale_dtype = kind.scale_dtypes[-1]
+    groups = count_packed_groups(columns, group_size)
+    return (
+        codes,
+        Spec((experts, panels, groups, ATOM), scale_dtype),
+        Spec((experts, panels, groups if kind.has_zeros else 0, ATOM), "uint8"),
+        Spec((experts, 1, 2 * kind.has_global_scales, ATOM), "float32"),
+    )
 
 
 _SAMPLED = "up_codes", "up_scales", "down_codes", "down_scales"

@@ -22,7 +22,7 @@ from twinmoe._weights.formats import (
     count_groups,
     find_format,
 )
-from twinmoe._weights.quantizing import Describe
+from twinmoe._weights.frontend import Describe
 
 # For each layout of a matrix, that of its codes.
 LAYOUTS = {"rows": "rows", "gptq": "gptq", "gptq_v2": "gptq", "awq": "awq"}
@@ -124,7 +124,7 @@ def _check_codes(name: str, codes: Spec, format: str, layout: str) -> tuple[int,
     return experts, rows, columns
 
 
-def _check_matrix(
+def check_matrix(
     name: str, specs: dict[str, Spec], layout: str, scheme: Scheme
 ) -> tuple[int, int, int]:
     """`specs` has the given arrays by field. Returns E, N and K."""
@@ -190,11 +190,11 @@ def check_matrices(
         name: {key: described[f"{name}.{key}"] for key in _ARRAYS if f"{name}.{key}" in described}
         for name in matrices
     }
-    experts, intermediate, hidden = _check_matrix(
+    experts, intermediate, hidden = check_matrix(
         "up", specs["up"], matrices["up"].layout, schemes["up"]
     )
     for name, matrix in matrices.items():
-        shape = _check_matrix(name, specs[name], matrix.layout, schemes[name])
+        shape = check_matrix(name, specs[name], matrix.layout, schemes[name])
         wanted = (
             (experts, hidden, intermediate) if name == "down" else (experts, intermediate, hidden)
         )

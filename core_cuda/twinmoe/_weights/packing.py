@@ -41,14 +41,15 @@ class Form(NamedTuple):
     layout: str = "rows"
 
 
-def _pack(
+def pack_matrices(
     call: Call[Array],
-    even: Stored[Array],
-    odd: Stored[Array] | None,
+    even: Stored[Any],
+    odd: Stored[Any] | None,
     rows: Array | None,
     form: Form,
     columns: int,
-) -> Packed[Array]:
+) -> Packed[Any]:
+    """`rows` is as in `_ops.pack_codes`. The codes may be None, to pack only the rest."""
     format, group_size, layout = form
     order: Any = even.order
     stacked = order is not None and order.shape[1] == 2
@@ -64,7 +65,7 @@ def _pack(
 
     operands = even.codes, None if odd is None else odd.codes, rows, order
     return Packed(
-        call(_ops.pack_codes, operands, (format, layout))[0],
+        None if even.codes is None else call(_ops.pack_codes, operands, (format, layout))[0],
         pack("scales", groups, rows),
         pack("zeros", groups, rows),
         pack("global_scales", 2, None),
@@ -72,6 +73,10 @@ def _pack(
         order,
         group_size,
     )
+
+
+def identify(call: Call[Array], gate_up: Packed[Array], down: Packed[Array]) -> Array:
+    return call(_ops.identify, (gate_up.codes, gate_up.scales, down.codes, down.scales), ())[0]
 
 
 def pack_experts(
@@ -101,13 +106,12 @@ def pack_experts(
     even, odd = (up, None) if gate is None else (gate, up)
     form = Form(format, group_size, layout)
     down_form = form if down_form is None else down_form
-    gate_up = _pack(call, even, odd, down.order, form, hidden_size)
-    packed_down = _pack(call, down, None, None, down_form, intermediate_size)
-    sampled = gate_up.codes, gate_up.scales, packed_down.codes, packed_down.scales
+    gate_up = pack_matrices(call, even, odd, down.order, form, hidden_size)
+    packed_down = pack_matrices(call, down, None, None, down_form, intermediate_size)
     return Experts(
         _gate_up=gate_up,
         _down=replace(packed_down, order=None) if sliced else packed_down,
-        _identity=call(_ops.identify, sampled, ())[0],
+        _identity=identify(call, gate_up, packed_down),
         format=format,
         down_format=down_form.format,
         hidden_size=hidden_size,
@@ -129,5 +133,5 @@ def pack_weight(
     layout: str = "rows",
 ) -> Weight[Array]:
     """`stored` holds one matrix: E is 1."""
-    packed = _pack(call, stored, None, None, Form(format, group_size, layout), in_features)
+    packed = pack_matrices(call, stored, None, None, Form(format, group_size, layout), in_features)
     return Weight(_packed=packed, format=format, out_features=out_features, in_features=in_features)

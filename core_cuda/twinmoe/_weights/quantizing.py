@@ -1,14 +1,14 @@
 """Quantizes and packs float weights, over a frontend's `call`."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from twinmoe import _ops
 from twinmoe._declare import Call
 from twinmoe._ops.layer import check_activation
-from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_range, check_type
-from twinmoe._weights import Array, Experts, Weight
+from twinmoe._specs import FLOAT_DTYPES, check_array, check_choice, check_range, check_type
+from twinmoe._weights import Array, Experts, Packed, Weight
 from twinmoe._weights.formats import (
     FORMATS,
     HIDDEN_ACTS,
@@ -17,10 +17,11 @@ from twinmoe._weights.formats import (
     check_width,
     find_format,
 )
-from twinmoe._weights.packing import Stored, pack_experts, pack_weight
-
-# Describes arguments by name. It refuses what is not an array, and arrays on different devices.
-Describe = Callable[[dict[str, Array]], dict[str, Spec]]
+from twinmoe._weights.frontend import Describe, Frontend
+from twinmoe._weights.matrices import Scheme
+from twinmoe._weights.packing import Form, Stored, identify, pack_matrices
+from twinmoe._weights.scales import pair_with_scales
+from twinmoe._weights.unpacking import unpack_matrix
 
 
 def _given(arrays: dict[str, Array | None]) -> dict[str, Array]:
@@ -36,19 +37,48 @@ def choose_group_size(format: str, group_size: int | None) -> int | None:
     return group_size
 
 
-def quantize(
-    call: Call[Array], weight: Array, bias: Any, format: str, group_size: int | None
-) -> Stored[Array]:
-    """`weight` is [E, N, K], and `bias` [E, N] or None."""
-    kind = FORMATS[format]
-    codes, scales, zeros, global_scales = call(_ops.quantize, (weight,), (format, group_size))
-    return Stored(
-        codes,
-        scales,
-        zeros if kind.has_zeros else None,
-        global_scales if kind.has_global_scales else None,
-        None if bias is None else bias[..., None],
+def with_bias(stored: Stored[Any], bias: Any) -> Stored[Any]:
+    """`bias` is [E, N] or None."""
+    return stored if bias is None else stored._replace(bias=bias[..., None])
+
+
+def quantize_matrices(
+    call: Call[Array],
+    even: Stored[Any],
+    odd: Stored[Any] | None,
+    form: Form,
+    steps: float | None = None,
+    old: Packed[Array] | None = None,
+) -> Packed[Array]:
+    """`pack_matrices` for float weights in the place of the codes.
+
+    They are rounded against their scales if they have any, or those of `old` where it changes none.
+    """
+    others = even._replace(codes=None), None if odd is None else odd._replace(codes=None)
+    packed = pack_matrices(call, *others, None, form, even.codes.shape[2])
+    grid, kind = packed if old is None else old, FORMATS[form.format]
+    weights = even.codes, None if odd is None else odd.codes
+    codes, scales, zeros, global_scales = call(
+        _ops.quantize,
+        (*weights, grid.scales, grid.zeros, grid.global_scales),
+        (form.format, form.group_size, steps, old is not None),
     )
+    return replace(
+        packed,
+        codes=codes,
+        scales=scales,
+        zeros=zeros if kind.has_zeros else None,
+        global_scales=global_scales if kind.has_global_scales else None,
+    )
+
+
+def quantize(
+    call: Call[Array], given: Stored[Any], form: Form, steps: float | None = None
+) -> Stored[Array]:
+    """One matrix, for callers who pack it in an order of their own. Its bias and order stay."""
+    packed = quantize_matrices(call, given._replace(bias=None, order=None), None, form, steps)
+    made = unpack_matrix(call, packed, form.format, *given.codes.shape[1:])
+    return made._replace(bias=given.bias, order=given.order)
 
 
 def check_options(hidden_act: str, clamp: float | None, weight_inputs: bool) -> None:
@@ -102,14 +132,14 @@ def check_weights(
 
 
 def quantize_experts(
-    call: Call[Array],
-    describe: Describe[Array],
+    frontend: Frontend,
     gate: Array | None,
     up: Array,
     down: Array,
     format: str,
     group_size: int | None = None,
     *,
+    scales: Any = None,
     gate_bias: Array | None = None,
     up_bias: Array | None = None,
     down_bias: Array | None = None,
@@ -120,15 +150,20 @@ def quantize_experts(
     group_size = choose_group_size(format, group_size)
     check_options(hidden_act, clamp, weight_inputs)
     biases = gate_bias, up_bias, down_bias
-    _, intermediate, hidden = check_weights(describe, hidden_act, gate, up, down, *biases)
+    _, intermediate, hidden = check_weights(frontend.describe, hidden_act, gate, up, down, *biases)
+    call, form, scheme = frontend.call, Form(format, group_size), Scheme(format, group_size)
+    paired, steps = pair_with_scales(frontend, (gate, up, down), scales, scheme, scheme)
+    first, second, last = (with_bias(*pair) for pair in zip(paired, biases, strict=True))
 
-    return pack_experts(
-        call,
-        None if gate is None else quantize(call, gate, gate_bias, format, group_size),
-        quantize(call, up, up_bias, format, group_size),
-        quantize(call, down, down_bias, format, group_size),
+    even, odd = (second, None) if gate is None else (first, second)
+    gate_up = quantize_matrices(call, even, odd, form, steps)
+    packed_down = quantize_matrices(call, last, None, form, steps)
+    return Experts(
+        _gate_up=gate_up,
+        _down=packed_down,
+        _identity=identify(call, gate_up, packed_down),
         format=format,
-        group_size=group_size,
+        down_format=format,
         hidden_size=hidden,
         intermediate_size=intermediate,
         hidden_act=hidden_act,
@@ -138,16 +173,15 @@ def quantize_experts(
 
 
 def quantize_weight(
-    call: Call[Array],
-    describe: Describe[Array],
+    frontend: Frontend,
     weight: Any,
     format: str,
     group_size: int | None = None,
     *,
     bias: Any = None,
-) -> Weight[Array]:
+) -> Weight[Any]:
     group_size = choose_group_size(format, group_size)
-    specs = describe({"weight": weight} | _given({"bias": bias}))
+    specs = frontend.describe({"weight": weight} | _given({"bias": bias}))
     spec = specs["weight"]
     check_array("weight", spec, ("N", "K"), FLOAT_DTYPES)
     rows, columns = spec.shape
@@ -155,7 +189,6 @@ def quantize_weight(
     check_width("K, axis 1 of weight,", columns)
     if bias is not None:
         check_array("bias", specs["bias"], (rows,), FLOAT_DTYPES)
-    stored = quantize(call, weight[None], None if bias is None else bias[None], format, group_size)
-    return pack_weight(
-        call, stored, format=format, group_size=group_size, out_features=rows, in_features=columns
-    )
+    given = with_bias(Stored(weight[None]), None if bias is None else bias[None])
+    packed = quantize_matrices(frontend.call, given, None, Form(format, group_size))
+    return Weight(_packed=packed, format=format, out_features=rows, in_features=columns)

@@ -1,18 +1,12 @@
 """`pack_experts` and `unpack_experts`: between `Experts` and codes and scales in memory."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from twinmoe._declare import Call
-from twinmoe._specs import (
-    check_type,
-)
+from twinmoe._specs import check_type
 from twinmoe._weights import Array, Experts, layouts, packing, unpacking
-from twinmoe._weights.formats import (
-    FORMATS,
-    FP8_BLOCK_ROWS,
-)
+from twinmoe._weights.formats import FORMATS
+from twinmoe._weights.frontend import Frontend
 from twinmoe._weights.matrices import (
     LAYOUTS,
     QuantizedMatrix,
@@ -22,16 +16,8 @@ from twinmoe._weights.matrices import (
     scheme_of,
 )
 from twinmoe._weights.packing import Stored
-from twinmoe._weights.quantizing import Describe, check_gate, check_options
-
-
-class Frontend(NamedTuple):
-    """`xp` is torch or jax.numpy. `is_concrete` says whether an array's values can be read."""
-
-    call: Call[Any]
-    describe: Describe[Any]
-    xp: Any
-    is_concrete: Callable[[Any], bool]
+from twinmoe._weights.quantizing import check_gate, check_options, with_bias
+from twinmoe._weights.scales import check_zeros, store_scales
 
 
 def _check_order(frontend: Frontend, name: str, order: Any) -> None:
@@ -43,43 +29,12 @@ def _check_order(frontend: Frontend, name: str, order: Any) -> None:
         raise ValueError(f"{name}.order must list each input once, as argsort(g_idx) does")
 
 
-def _check_zeros(frontend: Frontend, name: str, zeros: Any, format: str) -> None:
-    """A byte has room for more than a code of 4 bits, such as a negative zero point."""
-    if format != "int4_asym" or zeros.dtype != frontend.xp.uint8:
-        return
-    excessive = zeros > 15
-    if frontend.is_concrete(excessive) and excessive.any():
-        raise ValueError(f"{name}.zeros must be unsigned codes from 0 to 15 for {format}")
-
-
 def _to_stored(xp: Any, matrix: QuantizedMatrix[Any], format: str, rows: int) -> Stored[Any]:
     """All but the order."""
-    codes, scales, zeros, layout = matrix.codes, matrix.scales, matrix.zeros, matrix.layout
-    kind = FORMATS[format]
-    if kind.scale_dtypes and codes.dtype != xp.int32:
+    codes = matrix.codes
+    if FORMATS[format].scale_dtypes and codes.dtype != xp.int32:
         codes = codes.reshape((len(codes), -1)).view(xp.int32).reshape((len(codes), rows, -1))
-    if layout != "rows":
-        scales, zeros = (None if array is None else array.mT for array in (scales, zeros))
-    if scales is not None:
-        if format == "nvfp4":
-            scales = scales.view(xp.uint8)
-        experts, height, groups = scales.shape
-        if height != rows:
-            shape = experts, height, FP8_BLOCK_ROWS if format == "fp8_block" else rows, groups
-            spread = xp.broadcast_to(scales[:, :, None], shape)
-            scales = spread.reshape((experts, -1, groups))[:, :rows]
-    if zeros is not None and zeros.dtype == xp.int32:
-        bits = 32 // kind.per_element
-        fields = layouts.AWQ_FIELDS if layout == "awq" else ()
-        add = layouts.gptq_offset(bits) if layout == "gptq" else 0
-        zeros = layouts.split_zeros(xp, zeros, bits, fields, add)
-    global_scales = None
-    if kind.has_global_scales:
-        pair = matrix.global_scale, matrix.global_divisor
-        ones = xp.ones_like(pair[1] if pair[0] is None else pair[0])
-        global_scales = xp.stack([ones if each is None else each for each in pair], 1)[:, None]
-    bias = None if matrix.bias is None else matrix.bias[..., None]
-    return Stored(codes, scales, zeros, global_scales, bias)
+    return with_bias(store_scales(xp, matrix, format, rows)._replace(codes=codes), matrix.bias)
 
 
 def _stack_orders(xp: Any, matrices: list[QuantizedMatrix[Any]]) -> Any:
@@ -118,7 +73,7 @@ def pack_experts(
     intermediate, hidden = check_matrices(frontend.describe, matrices, schemes)
     for name, matrix in matrices.items():
         _check_order(frontend, name, matrix.order)
-        _check_zeros(frontend, name, matrix.zeros, schemes[name].format)
+        check_zeros(frontend, name, matrix.zeros, schemes[name].format)
     input_scales = _settle_input_scales(frontend, matrices)
 
     xp = frontend.xp

@@ -15,13 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from twinmoe import _host
 from twinmoe._checkpoints.files import parse_object
 from twinmoe._checkpoints.input_scales import check_input_scales
 from twinmoe._declare import Call
 from twinmoe._host import Host, spec_of
 from twinmoe._specs import Spec, check_array
-from twinmoe._weights import Block, Experts, Packed, Weight, identity, unpacking
+from twinmoe._weights import Block, Experts, Weight, identity, unpacking
 from twinmoe._weights.formats import HIDDEN_ACTS
 from twinmoe._weights.mixed import close_parts, open_parts
 from twinmoe._weights.packing import Form, Stored, pack_experts, pack_weight
@@ -115,18 +114,15 @@ def describe_state(specs: Any) -> dict[str, Spec]:
     return {DESCRIPTION: description} | dict(list_entries(specs, unpacking.describe))
 
 
-def to_state(tree: Any) -> dict[str, Host]:
-    """`tree` is a `Block` or a `Weight` on the host. The state shares no memory with it."""
-
-    def copy(_: str, node: Any) -> Any:
-        if isinstance(node, Packed):  # unpacking copies all but the order
-            return node if node.order is None else replace(node, order=node.order.copy())
-        return node.copy()
-
-    copied, unpack = map_named(copy, tree, (Packed,)), partial(unpacking.unpack, _host.call)
-    state = {DESCRIPTION: encode_description(tree)} | dict(list_entries(copied, unpack))
-    if isinstance(tree, Block) and not identity.is_whole(tree.experts._identity):
-        state[IDENTITY] = copied.experts._identity
+def to_state(call: Call[Any], download: Callable[[Any], Host], tree: Any) -> dict[str, Host]:
+    """Of a `Block` or a `Weight`, unpacked where it lies. `download` need not copy on the host."""
+    entries = dict(list_entries(tree, partial(unpacking.unpack, call)))
+    if isinstance(tree, Block) and not identity.is_whole(download(tree.experts._identity)):
+        entries[IDENTITY] = tree.experts._identity
+    state = {DESCRIPTION: encode_description(tree)}
+    for name, array in entries.items():
+        fresh = name.endswith((".codes", ".scales", ".zeros"))  # the rest are small
+        state[name] = download(array) if fresh else download(array).copy()
     return state
 
 
@@ -216,12 +212,11 @@ def pack_like(call: Call[Any], like: Any, stored: dict[str, Stored[Any]]) -> Any
     )
 
 
-def from_state(specs: Any, state: Mapping[str, Any], pack: Callable[..., Any] | None = None) -> Any:
+def from_state(specs: Any, state: Mapping[str, Any], pack: Callable[..., Any]) -> Any:
     """A tree like `specs`, from a whole state that passed `check_state`.
 
-    `pack` stands in for `pack_like` on the host, without its `call`.
+    `pack` is `pack_like` with its `call`.
     """
-    pack = pack or partial(pack_like, _host.call)
 
     def restore(name: str, like: Any) -> Any:
         if not isinstance(like, _PACKED):

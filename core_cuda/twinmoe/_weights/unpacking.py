@@ -38,6 +38,14 @@ def _run_on_each(
             yield name, packed, part, call(op, (*packed.arrays(), row_order), options)
 
 
+def dequantize_each(
+    call: Call[Array], weights: Experts[Array] | Weight[Array]
+) -> Iterator[tuple[str, Array]]:
+    """One matrix at a time, with the names of `unpack`."""
+    for name, _, _, made in _run_on_each(call, _ops.dequantize, weights):
+        yield name, made[0]
+
+
 def dequantize(
     call: Call[Array], experts: Experts[Array] | Weight[Array], concatenate: Any = np.concatenate
 ) -> Any:
@@ -47,8 +55,7 @@ def dequantize(
         return tuple(
             None if each[0] is None else join_parts(concatenate, experts, each) for each in parts
         )
-    matrices = _run_on_each(call, _ops.dequantize, experts)
-    found: dict[str, Any] = {name: made[0] for name, _, _, made in matrices}
+    found: dict[str, Any] = dict(dequantize_each(call, experts))
     if isinstance(experts, Weight):
         return found["weight"][0]
     return found.get("gate"), found["up"], found["down"]
@@ -59,12 +66,22 @@ def unpack(call: Call[Array], weights: Experts[Array] | Weight[Array]) -> dict[s
 
     It undoes `pack_experts` or `pack_weight` without loss. The orders are the weights' own arrays.
     """
-    found: dict[str, Stored[Array]] = {}
-    for name, packed, part, made in _run_on_each(call, _ops.unpack, weights):
-        pairs = zip(packed.arrays()[:-1], made, strict=True)
-        arrays = [None if old is None else new for old, new in pairs]
-        found[name] = Stored._make([*arrays, None if part else packed.order])
-    return found
+    matrices = _run_on_each(call, _ops.unpack, weights)
+    return {name: _as_stored(packed, part, made) for name, packed, part, made in matrices}
+
+
+def unpack_matrix(
+    call: Call[Array], packed: Packed[Array], format: str, rows: int, columns: int
+) -> Stored[Array]:
+    """One that was packed alone."""
+    options = format, packed.group_size, rows, columns, 0, 1
+    return _as_stored(packed, 0, call(_ops.unpack, (*packed.arrays(), None), options))
+
+
+def _as_stored(packed: Packed[Array], part: int, made: tuple[Array, ...]) -> Stored[Array]:
+    pairs = zip(packed.arrays()[:-1], made, strict=True)
+    arrays = [None if old is None else new for old, new in pairs]
+    return Stored._make([*arrays, None if part else packed.order])
 
 
 def _apply_rule(

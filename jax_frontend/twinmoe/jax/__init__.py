@@ -12,7 +12,7 @@ from twinmoe._weights import TensorShards as _TensorShards
 from twinmoe._weights import quantizing as _quantizing
 from twinmoe._weights import unpacking as _unpacking
 from twinmoe._weights.matrices import QuantizedMatrix
-from twinmoe.jax import _arguments, _group, _replay, _tensor_parallel
+from twinmoe.jax import _arguments, _group, _packing, _replay, _tensor_parallel
 from twinmoe.jax._activations import (
     masked_act_quant,
     masked_quant,
@@ -199,6 +199,7 @@ def quantize_experts(
     format: str,
     group_size: int | None = None,
     *,
+    scales: float | tuple[_typing.Any, _typing.Any, _typing.Any] | None = None,
     gate_bias: jax.Array | None = None,
     up_bias: jax.Array | None = None,
     down_bias: jax.Array | None = None,
@@ -215,19 +216,21 @@ def quantize_experts(
         format: "int4", "int4_asym", "int8", "int8_asym", "fp8", "fp8_tensor", "fp8_block",
             "nvfp4" or "mxfp4".
         group_size: the inputs that share a scale. None is the format's own, or else a whole row.
+        scales: in place of the format's own. A number divides each group's largest magnitude. Or
+            gate's, up's and down's, each an array [E, N, groups] or a `QuantizedMatrix`.
         gate_bias: [E, I]. `up_bias` goes with it; `down_bias` is [E, H].
         hidden_act: "silu", "gelu", "gelu_tanh", "swiglu_oai", "situ" or "relu2".
         clamp: limits the gate from above and up on both sides, before the activation.
         weight_inputs: routing weights multiply an expert's input and not its output.
     """
     return _quantizing.quantize_experts(
-        _call,
-        _arguments.describe_all,
+        _packing.FRONTEND,
         gate,
         up,
         down,
         format,
         group_size,
+        scales=scales,
         gate_bias=gate_bias,
         up_bias=up_bias,
         down_bias=down_bias,
@@ -241,9 +244,7 @@ def quantize_weight(
     weight: jax.Array, format: str, group_size: int | None = None, *, bias: jax.Array | None = None
 ) -> Weight[jax.Array]:
     """Quantizes and packs `weight` [N, K] and `bias` [N] for `linear`; see `quantize_experts`."""
-    return _quantizing.quantize_weight(
-        _call, _arguments.describe_all, weight, format, group_size, bias=bias
-    )
+    return _quantizing.quantize_weight(_packing.FRONTEND, weight, format, group_size, bias=bias)
 
 
 @_typing.overload

@@ -95,6 +95,6 @@ def read_options(op: Op, options: Sequence[Option]) -> tuple[Option, ...]:
 
 
 def describe_all(arrays: dict[str, jax.Array]) -> dict[str, Spec]:
-    """See `_weights.quantizing.Describe`."""
+    """See `_weights.frontend.Describe`."""
     check_devices(list(arrays.items()))
     return {name: spec_of(name, array) for name, array in arrays.items()}

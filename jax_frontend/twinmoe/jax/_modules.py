@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import jax
 import jax.numpy as jnp
 from twinmoe import _expert_parallel as _parallel
+from twinmoe import _host
 from twinmoe._functional.layer import flatten_per_token
 from twinmoe._functional.replay import flatten_ids
 from twinmoe._interrupts import run_to_the_end
@@ -22,10 +23,11 @@ from twinmoe._weights import state as _state
 from twinmoe._weights.formats import LAYOUT_VERSION
 from twinmoe._weights.trees import by_name, map_arrays
 from twinmoe.jax import linear, moe_block
-from twinmoe.jax._arguments import describe_all, spec_of
+from twinmoe.jax._arguments import spec_of
 from twinmoe.jax._binding import call
 from twinmoe.jax._group import GroupName
 from twinmoe.jax._over_mesh import find_group, run_over_mesh
+from twinmoe.jax._packing import FRONTEND
 from twinmoe.jax._replay import REPLAYER
 from twinmoe.jax._tensor_parallel import count_features
 
@@ -58,6 +60,21 @@ def assign(updates: list[tuple[nnx.Variable[Any], Any]]) -> None:
     # A lack of memory shows only once the arrays are waited for.
     jax.block_until_ready(arrays)  # type: ignore[no-untyped-call]
     run_to_the_end(lambda: [v.set_value(a) for (v, _), a in zip(updates, arrays, strict=True)])
+
+
+def _find_gpu(tree: Any) -> Any:
+    """The one that holds it all. States of other weights are packed and unpacked on the host."""
+    shardings = [getattr(array, "sharding", None) for array in jax.tree.leaves(tree)]
+    if not all(isinstance(each, jax.sharding.SingleDeviceSharding) for each in shardings):
+        return None
+    device, *others = {device for each in shardings if each for device in each.device_set}
+    return None if others or device.platform == "cpu" else device
+
+
+def _pack_on(gpu: Any, like: Any, stored: Any) -> Any:
+    if gpu is None:
+        return _state.pack_like(_host.call, like, stored)
+    return _state.pack_like(call, like, jax.device_put(stored, gpu))
 
 
 def check_names(state: Mapping[str, Any], names: Any, optional: Any = ()) -> None:
@@ -116,7 +133,10 @@ class PackedModule(nnx.Module):
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Unpacked copies on the host, with the names and values of the torch module's."""
-        return _state.to_state(map_arrays(np.asarray, self._whole_tree()))
+        tree = self._whole_tree()
+        if _find_gpu(tree) is None:
+            return _state.to_state(_host.call, np.asarray, map_arrays(np.asarray, tree))
+        return _state.to_state(call, np.array, tree)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes a whole `state_dict` of weights with the same format, sizes and options."""
@@ -126,7 +146,7 @@ class PackedModule(nnx.Module):
         _state.check_state(specs, arrays)
         check_names(arrays, _state.describe_state(specs).keys(), _state.optional_entries(specs))
         _state.check_orders(tree, np.asarray, arrays, "")
-        restored = by_name(_state.from_state(specs, arrays))
+        restored = by_name(_state.from_state(specs, arrays, partial(_pack_on, _find_gpu(tree))))
         known = isinstance(tree, Block) and isinstance(tree.experts._identity, jax.Array)
         if known and _state.IDENTITY not in arrays and _identity.holds_all(tree):
             del restored[_state.IDENTITY]  # a whole layer stays what it was
@@ -209,23 +229,18 @@ class MoeBlock(PackedModule):
         up: jax.Array,
         down: jax.Array,
         *,
+        scales: float | tuple[Any, Any, Any] | None = None,
         gate_bias: jax.Array | None = None,
         up_bias: jax.Array | None = None,
         down_bias: jax.Array | None = None,
     ) -> None:
         """Updates the routed experts' variables, keeping their shapes and dtypes.
 
-        The arguments are those of `quantize_experts`. The format and the group size stay.
+        The arguments are those of `quantize_experts`. The format and the group size stay. Without
+        `scales`, so does each scale whose weights lie on its grid.
         """
-        new = _requantizing.quantize_like(
-            call,
-            describe_all,
-            jnp.asarray,
-            jnp.astype,
-            self.block.experts,
-            (gate, up, down),
-            (gate_bias, up_bias, down_bias),
-        )
+        weights, biases = (gate, up, down), (gate_bias, up_bias, down_bias)
+        new = _requantizing.quantize_like(FRONTEND, self.block.experts, weights, biases, scales)
         self._replace({f"experts.{name}": array for name, array in by_name(new).items()})
 
 

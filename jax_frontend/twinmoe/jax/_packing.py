@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from twinmoe._weights import Experts, repacking
+from twinmoe._weights.frontend import Frontend
 from twinmoe._weights.matrices import QuantizedMatrix
 from twinmoe.jax import _arguments, _binding
 
@@ -11,7 +12,7 @@ def _is_concrete(array: jax.Array) -> bool:
     return not isinstance(array, jax.core.Tracer)
 
 
-_FRONTEND = repacking.Frontend(_binding.call, _arguments.describe_all, jnp, _is_concrete)
+FRONTEND = Frontend(_binding.call, _arguments.describe_all, jnp, jnp.astype, _is_concrete)
 
 
 def pack_experts(
@@ -30,7 +31,7 @@ def pack_experts(
     `format` may also be "unquantized". The other arguments are as in `quantize_experts`.
     """
     options = hidden_act, clamp, weight_inputs
-    return repacking.pack_experts(_FRONTEND, gate, up, down, format, group_size, *options)
+    return repacking.pack_experts(FRONTEND, gate, up, down, format, group_size, *options)
 
 
 def unpack_experts(
@@ -39,4 +40,4 @@ def unpack_experts(
     QuantizedMatrix[jax.Array] | None, QuantizedMatrix[jax.Array], QuantizedMatrix[jax.Array]
 ]:
     """Copies of gate (or None), up and down in the layout "rows", on the experts' device."""
-    return repacking.unpack_experts(_FRONTEND, experts)
+    return repacking.unpack_experts(FRONTEND, experts)

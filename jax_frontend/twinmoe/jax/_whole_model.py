@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from twinmoe import _whole_model
 from twinmoe._checkpoints import updating as _updating
 from twinmoe._specs import check_type
-from twinmoe._weights.requantizing import quantize_named
+from twinmoe._weights.requantizing import check_steps, quantize_named
 from twinmoe._whole_model import Routing
-from twinmoe.jax._arguments import describe_all, spec_of
-from twinmoe.jax._binding import call
+from twinmoe.jax._arguments import spec_of
 from twinmoe.jax._modules import ARRAYS, MoeBlock, PackedModule, assign
+from twinmoe.jax._packing import FRONTEND
 
 
 def _find(model: nnx.Module, kind: Any) -> dict[str, Any]:
@@ -103,8 +103,10 @@ def _keep(array: Any, like: Any) -> Any:
     )
 
 
-def _quantize(like: Any, arrays: Mapping[str, jax.Array], stacked: int) -> Any:
-    quantize: Any = partial(quantize_named, call, describe_all, jnp.asarray, jnp.astype)
+def _quantize(
+    scales: float | None, like: Any, arrays: Mapping[str, jax.Array], stacked: int
+) -> Any:
+    quantize: Any = partial(quantize_named, FRONTEND, scales)
     for _ in range(stacked):
         quantize = jax.vmap(quantize)
     return quantize(like, arrays)
@@ -115,11 +117,15 @@ def _write(variable: nnx.Variable[Any], arrays: Mapping[str, jax.Array]) -> None
 
 
 def update_weights(
-    model: nnx.Module, weights: Iterable[tuple[str, jax.Array]] | Mapping[str, jax.Array]
+    model: nnx.Module,
+    weights: Iterable[tuple[str, jax.Array]] | Mapping[str, jax.Array],
+    *,
+    scales: float | None = None,
 ) -> None:
     """Replaces the model's variables, and quantizes the weights that it holds packed.
 
     A name is a variable's dotted path, or a packed module's followed by transformers' name.
+    `scales` is a number, as in `quantize_experts`.
     """
     modules = [
         _updating.Module([name], node._tree(), node._replace)
@@ -128,5 +134,6 @@ def update_weights(
         for name, node in _find(model, PackedModule | nnx.Variable).items()
         if isinstance(node, PackedModule) or isinstance(node.get_value(), jax.Array)
     ]
-    frontend = _updating.Frontend(spec_of, _keep, jnp.stack, _quantize)
+    check_steps((module.tree for module in modules), scales)
+    frontend = _updating.Frontend(spec_of, _keep, jnp.stack, partial(_quantize, scales))
     _updating.update_weights(frontend, modules, weights)

@@ -96,6 +96,6 @@ def describe(op: Op, operands: Operands) -> tuple[list[Spec | None], torch.devic
 
 
 def describe_all(arrays: dict[str, Tensor]) -> dict[str, Spec]:
-    """See `_weights.quantizing.Describe`."""
+    """See `_weights.frontend.Describe`."""
     check_together(list(arrays.items()))
     return {name: _spec(array) for name, array in arrays.items()}

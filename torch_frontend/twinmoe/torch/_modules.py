@@ -4,8 +4,10 @@ import copy
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from operator import is_
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -21,14 +23,18 @@ from twinmoe._weights import Block, Weight
 from twinmoe._weights import identity as _identity
 from twinmoe._weights import requantizing as _requantizing
 from twinmoe._weights import state as _state
+from twinmoe._weights.packing import Stored
 from twinmoe._weights.trees import by_name, map_arrays, map_named
 from twinmoe.torch import _tensor_parallel
-from twinmoe.torch._arguments import check_tensor, describe_all, spec_of
+from twinmoe.torch._arguments import check_tensor, spec_of
 from twinmoe.torch._binding import call
 from twinmoe.torch._group import Group, GroupName, eager_if
 from twinmoe.torch._load import from_numpy, to_numpy
+from twinmoe.torch._packing import FRONTEND
 from twinmoe.torch._private import pytree as _pytree
 from twinmoe.torch._replay import REPLAYER, Steering
+
+Made = TypeVar("Made")
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -60,6 +66,13 @@ def _overwrite(old: Any, new: Any) -> None:
 def _download_order(order: Tensor) -> Host:
     """The meta device holds no values, so no order there can conflict with a state's."""
     return np.zeros(1, np.int32) if order.is_meta else to_numpy(order)
+
+
+def _where_there_is_room(convert: Callable[[torch.device], Made], device: torch.device) -> Made:
+    """Packing and unpacking give the same bits on the host, only more slowly."""
+    with suppress(torch.OutOfMemoryError):
+        return convert(device)
+    return convert(torch.device("cpu"))
 
 
 def loading_strictly() -> bool:
@@ -142,11 +155,29 @@ class _PackedModule(torch.nn.Module):
         optional = [name for name in _state.optional_entries(specs) if prefix + name in state_dict]
         return [prefix + name for name in (*_state.describe_state(specs), *optional)]
 
+    def _device(self) -> torch.device:
+        device: torch.device = _pytree.tree_leaves(self._tree())[-1].device
+        return device
+
     def _is_meta(self) -> bool:
         return any(tensor.is_meta for tensor in _pytree.tree_leaves(self._tree()))
 
     def _unpack(self) -> dict[str, Host]:
-        return _state.to_state(map_arrays(to_numpy, self._tree()))
+        def unpack(device: torch.device) -> dict[str, Host]:
+            tree = map_arrays(lambda tensor: tensor.detach().to(device), self._tree())
+            return _state.to_state(call, to_numpy, tree)
+
+        return _where_there_is_room(unpack, self._device())
+
+    def _pack(self, state: Mapping[str, Host], device: torch.device) -> Any:
+        def pack(like: Any, stored: dict[str, Stored[Host]]) -> Any:
+            def upload(matrix: Stored[Host]) -> Stored[Any]:
+                return Stored._make(a if a is None else from_numpy(a).to(device) for a in matrix)
+
+            return _state.pack_like(call, like, {n: upload(each) for n, each in stored.items()})
+
+        tree = _state.from_state(self._specs(), state, pack)
+        return map_arrays(lambda a: a if isinstance(a, Tensor) else from_numpy(a), tree)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -188,9 +219,10 @@ class _PackedModule(torch.nn.Module):
             if isinstance(self._tree(), Block) and not self._shard and not self._is_meta():
                 # A whole layer stays what it was.
                 present[_state.IDENTITY] = to_numpy(self._tree().experts._identity)
-            tree = map_arrays(from_numpy, _state.from_state(self._specs(), present | state))
+            device = state_dict[prefix + [*state][-1]].device if assign else self._device()
+            tree = _where_there_is_room(partial(self._pack, present | state), device)
             if assign:
-                self._assign(tree, state_dict[prefix + [*state][-1]].device)
+                self._assign(tree, device)
             else:
                 _overwrite(self._tree(), tree)
         except (TypeError, ValueError) as error:
@@ -337,25 +369,20 @@ class MoeBlock(OnRanks, _PackedModule):
         up: Tensor,
         down: Tensor,
         *,
+        scales: float | tuple[Any, Any, Any] | None = None,
         gate_bias: Tensor | None = None,
         up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
     ) -> None:
         """Overwrites the routed experts in place, so captured graphs stay valid.
 
-        The arguments are those of `quantize_experts`. The format and the group size stay.
+        The arguments are those of `quantize_experts`. The format and the group size stay. Without
+        `scales`, so does each scale whose weights lie on its grid.
         """
         experts = self.block.experts
         with torch.no_grad():
-            new = _requantizing.quantize_like(
-                call,
-                describe_all,
-                lambda array: from_numpy(array).to(up.device),
-                lambda tensor, dtype: tensor.to(getattr(torch, dtype)),
-                experts,
-                (gate, up, down),
-                (gate_bias, up_bias, down_bias),
-            )
+            biases = gate_bias, up_bias, down_bias
+            new = _requantizing.quantize_like(FRONTEND, experts, (gate, up, down), biases, scales)
         _overwrite(experts, new)
 
     def extra_repr(self) -> str:

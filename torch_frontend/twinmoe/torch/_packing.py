@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor
 from twinmoe._weights import Experts, repacking
+from twinmoe._weights.frontend import Frontend
 from twinmoe._weights.matrices import QuantizedMatrix
 from twinmoe.torch import _arguments, _binding, _pytrees
+
+
+def _cast(tensor: Tensor, dtype: str) -> Tensor:
+    return tensor.to(getattr(torch, dtype))
 
 
 def _is_concrete(tensor: Tensor) -> bool:
@@ -13,7 +18,7 @@ def _is_concrete(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-_FRONTEND = repacking.Frontend(_binding.call, _arguments.describe_all, torch, _is_concrete)
+FRONTEND = Frontend(_binding.call, _arguments.describe_all, torch, _cast, _is_concrete)
 
 
 @_pytrees.with_static_shapes
@@ -33,11 +38,11 @@ def pack_experts(
     `format` may also be "unquantized". The other arguments are as in `quantize_experts`.
     """
     options = hidden_act, clamp, weight_inputs
-    return repacking.pack_experts(_FRONTEND, gate, up, down, format, group_size, *options)
+    return repacking.pack_experts(FRONTEND, gate, up, down, format, group_size, *options)
 
 
 def unpack_experts(
     experts: Experts[Tensor],
 ) -> tuple[QuantizedMatrix[Tensor] | None, QuantizedMatrix[Tensor], QuantizedMatrix[Tensor]]:
     """Copies of gate (or None), up and down in the layout "rows", on the experts' device."""
-    return repacking.unpack_experts(_FRONTEND, experts)
+    return repacking.unpack_experts(FRONTEND, experts)

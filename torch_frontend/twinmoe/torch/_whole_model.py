@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from twinmoe import _whole_model
 from twinmoe._checkpoints import updating as _updating
 from twinmoe._specs import check_type
-from twinmoe._weights.requantizing import quantize_named
+from twinmoe._weights.requantizing import check_steps, quantize_named
 from twinmoe._weights.trees import by_name
 from twinmoe._whole_model import Routing
-from twinmoe.torch._arguments import describe_all, spec_of
-from twinmoe.torch._binding import call
-from twinmoe.torch._load import from_numpy
+from twinmoe.torch._arguments import spec_of
 from twinmoe.torch._model_layers import ModelLayer, PackedExperts
 from twinmoe.torch._modules import MoeBlock, _overwrite, _PackedModule
+from twinmoe.torch._packing import FRONTEND
 from twinmoe.torch._private import pytree as _pytree
 from twinmoe.torch._replay import OUTSIDE, Steering
 
@@ -111,19 +110,8 @@ def _keep(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.to(like.device, copy=True, memory_format=torch.contiguous_format)
 
 
-def _quantize(like: Any, arrays: Mapping[str, Tensor], stacked: int) -> Any:
-    device = next(iter(arrays.values())).device
-    return quantize_named(
-        call,
-        describe_all,
-        lambda array: from_numpy(array).to(device),
-        lambda tensor, dtype: tensor.to(getattr(torch, dtype)),
-        like,
-        arrays,
-    )
-
-
-_UPDATER = _updating.Frontend(spec_of, _keep, torch.stack, _quantize)
+def _quantize(scales: float | None, like: Any, arrays: Mapping[str, Tensor], stacked: int) -> Any:
+    return quantize_named(FRONTEND, scales, like, arrays)
 
 
 def _write(held: Mapping[str, Tensor], arrays: Mapping[str, Tensor]) -> None:
@@ -158,11 +146,18 @@ def _list_modules(model: nn.Module) -> Iterator[_updating.Module]:
 
 
 def update_weights(
-    model: nn.Module, weights: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
+    model: nn.Module,
+    weights: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor],
+    *,
+    scales: float | None = None,
 ) -> None:
     """Writes plain weights into the model in place, and quantizes those that it holds packed.
 
-    They have the names of the plain transformers model, or of its checkpoint.
+    They have the names of the plain transformers model, or of its checkpoint. `scales` is a number,
+    as in `quantize_experts`.
     """
+    modules = list(_list_modules(model))
+    check_steps((module.tree for module in modules), scales)
+    frontend = _updating.Frontend(spec_of, _keep, torch.stack, partial(_quantize, scales))
     with torch.no_grad():
-        _updating.update_weights(_UPDATER, _list_modules(model), weights)
+        _updating.update_weights(frontend, modules, weights)
