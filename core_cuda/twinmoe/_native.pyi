@@ -21,7 +21,8 @@ class CachedLaunch:
         matches: whether the operands that are not None are like those that were validated.
         operand_sizes: of the same operands, the number of elements and the bytes in one.
         allocators: each makes one result, on the current device.
-        traits: bits of the frontend's choosing.
+        plain: whether the dispatcher would pass the call straight to its kernel, but for autograd.
+        requires_grad: whether any operand does.
     """
 
     def __init__(
@@ -31,11 +32,12 @@ class CachedLaunch:
         operand_sizes: Sequence[tuple[int, int]],
         allocators: tuple[Callable[[], Any], ...],
         device: int,
-        traits: int,
+        plain: bool,
+        requires_grad: bool,
     ) -> None: ...
 
 class EagerHooks(Protocol):
-    """How `EagerLauncher` reaches torch. All are functions but `is_nested`."""
+    """How `EagerLauncher` reaches torch. All are functions, unless noted."""
 
     # Of a tensor. `size` counts elements; `device` is as in `Call.run`.
     address: Any
@@ -45,6 +47,11 @@ class EagerHooks(Protocol):
     storage_offset: Any
     is_nested: Any  # the attribute's descriptor; `matches` would abort on a nested tensor
     cpu_threads: Any
+    is_grad_enabled: Any
+    has_torch_function: Any  # of the operands
+    # Calls take the dispatcher while a watcher gives a true value, or a setting is not as usual.
+    watchers: Any
+    settings: Any  # each is a module, an attribute's name, and its usual value
     # None without CUDA.
     enter_device: Any  # makes a device current, and gives the last one for `leave_device`
     leave_device: Any
@@ -61,9 +68,17 @@ class EagerLauncher:
         op: object,
         operands: tuple[Any, ...],
         options: tuple[Any, ...],
-        unwanted_traits: int,
     ) -> tuple[Any, ...] | None:
         """The results, if a launch under the call's key matches."""
+
+    def skip_dispatcher(
+        self,
+        cache: dict[object, tuple[CachedLaunch, ...]],
+        op: object,
+        operands: tuple[Any, ...],
+        options: tuple[Any, ...],
+    ) -> tuple[Any, ...] | None:
+        """The same, if nothing in the dispatcher would change or record the call."""
 
     def run(self, launch: CachedLaunch, operands: tuple[Any, ...]) -> tuple[Any, ...]: ...
 

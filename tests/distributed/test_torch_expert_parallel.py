@@ -1,6 +1,8 @@
 """Expert parallelism between real processes: over gloo, and over NCCL on one GPU."""
 
+import gc
 import os
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -47,6 +49,34 @@ def _matches(rank, world, mode):
 @each_mode
 def test_matches_one_device(ranks, mode):
     ranks.run(_matches, mode)
+
+
+def _checks_what_is_like_a_good_call(rank, world):
+    (x, experts, ids, weights), _ = prepare(rank, (1, 1))
+    good = {"x": x, "ids": ids, "weights": weights, "batch_invariant": True, "max_tokens": 1}
+    for name, value in (
+        ("batch_invariant", 1),
+        ("max_tokens", True),
+        ("max_tokens", 1.0),
+        ("x", x.float()),
+        ("x", x.to_sparse()),
+        ("ids", ids.to("meta")),
+        ("weights", weights[:, 1:]),
+        ("weights", None),
+        ("padding", [False]),
+    ):
+        tm.expert_parallel_moe(experts=experts, group=None, **good)
+        with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+            tm.expert_parallel_moe(experts=experts, group=None, **good | {name: value})
+    kept = weakref.ref(experts)
+    del experts
+    gc.collect()
+    assert kept() is None
+
+
+@two_ranks
+def test_a_call_that_is_like_a_good_one_is_still_checked(ranks):
+    ranks.run(_checks_what_is_like_a_good_call)
 
 
 def _block_in_a_subgroup(rank, world, mode):

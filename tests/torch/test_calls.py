@@ -158,6 +158,25 @@ def test_a_repeated_call_skips_the_dispatcher(device, mode, monkeypatch):
         assert_same(tm.moe(**arguments), want)
 
 
+def test_so_does_the_op_that_compiled_code_calls(device, monkeypatch):
+    arguments, made = moe_arguments(device), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            made.append(args)
+            return function(*args)
+
+    want, op = tm.moe(**arguments), torch.ops.twinmoe.moe.default
+    with Watch():
+        tm.moe(**arguments)
+        op(*made[0])
+    assert len(made) == 2
+    x, *rest = made[0]
+    assert all(op(x.clone().requires_grad_(), *rest).requires_grad for _ in range(2))
+    monkeypatch.setattr(_binding, "run", None)
+    assert_same(op(x, *rest), want)
+
+
 @pytest.mark.parametrize("name", ["x", "ids", "weights"])
 @pytest.mark.parametrize(
     ("spoil", "message"),

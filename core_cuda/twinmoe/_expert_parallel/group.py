@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from twinmoe._expert_parallel.terms import Terms
+from twinmoe._expert_parallel.terms import Options, Terms, Tokens, state_terms
 from twinmoe._specs import Spec
-from twinmoe._weights import Array
+from twinmoe._weights import Array, Experts
 
 
 class Group(Protocol[Array]):
@@ -33,6 +33,10 @@ class Group(Protocol[Array]):
 
     def describe(self, arrays: dict[str, Array]) -> dict[str, Spec]:
         """See `_weights.frontend.Describe`."""
+
+    def state_terms(self, own: Tokens, experts: Experts[Array], options: Options) -> Terms:
+        """Checks this rank's arguments."""
+        return state_terms(self.describe, own, experts, options)
 
     def agree(self, state: Callable[[], Terms]) -> tuple[Terms, int | None]:
         """Compares the ranks' terms. Gives this one's, and the capacity; None means T.

@@ -7,7 +7,7 @@ from twinmoe._expert_parallel import fused, plan
 from twinmoe._expert_parallel.buffer import FusedBuffer
 from twinmoe._expert_parallel.group import Group
 from twinmoe._expert_parallel.plan import Dispatched
-from twinmoe._expert_parallel.terms import FUSED, Options, Started, Terms, Tokens, state_terms
+from twinmoe._expert_parallel.terms import FUSED, Options, Started, Terms, Tokens
 from twinmoe._functional import layer as _layer
 from twinmoe._specs import ACTIVATION_DTYPES, check_array, check_type
 from twinmoe._weights import Array, Block, Experts
@@ -28,7 +28,7 @@ def dispatch(
     def state() -> Terms:
         if options.mode == FUSED:
             raise ValueError("mode='fused' is one kernel, and has no dispatch of its own")
-        return state_terms(group.describe, tokens, experts, options)
+        return group.state_terms(tokens, experts, options)
 
     terms, capacity = group.agree(state)
     return plan.send(call, group, tokens, experts, terms, capacity, keep_global_scale=False)
@@ -95,7 +95,7 @@ def moe(
     tokens = Tokens(x, ids, weights, padding)
 
     def start() -> Started:
-        return Started(tokens, experts, state_terms(group.describe, tokens, experts, options), None)
+        return Started(tokens, experts, group.state_terms(tokens, experts, options), None)
 
     return _run(call, group, options, start)
 
@@ -135,7 +135,7 @@ def moe_block(
             spec = group.describe({"x": x})["x"]
             check_array("x", spec, ("T", block.experts.hidden_size), ACTIVATION_DTYPES)
         tokens = Tokens(x, *_layer.route(call, x, block.router, token_ids), padding)
-        terms = state_terms(group.describe, tokens, block.experts, options)
+        terms = group.state_terms(tokens, block.experts, options)
         shared = _layer.run_shared(call, x, block, options.activations, options.batch_invariant)
         return Started(tokens, block.experts, terms, shared)
 

@@ -200,9 +200,11 @@ def check_routed(name: str, experts: object) -> None:
 
 def check_block(block: Block[Array], world: int = 1) -> None:
     """`world` ranks hold the experts between them, and the last may have some to spare."""
-    check_type("block", block, Block)
-    check_type("block.router", block.router, Router)
-    check_routed("block.experts", block.experts)
+    usual = type(block) is Block and type(block.router) is Router and type(block.experts) is Experts
+    if not usual:  # which spares the usual call four Python frames
+        check_type("block", block, Block)
+        check_type("block.router", block.router, Router)
+        check_routed("block.experts", block.experts)
     shape: tuple[int, ...] = getattr(block.router.weight, "shape", ())
     if len(shape) != 2:
         return  # `route` names what is wrong with it

@@ -3,6 +3,7 @@
 import zlib
 from ast import literal_eval
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -83,8 +84,11 @@ def agree(
     return terms, _enter(lockstep, link, terms, device, same_tokens=False)
 
 
-# It claims to write to `first`, which keeps it in the graph and ahead of the collective on that.
-@torch.library.custom_op("twinmoe::_agree", mutates_args=("first",))
+@cache
+def _parse_terms(text: str) -> tuple[Any, ...]:
+    return tuple(literal_eval(text))
+
+
 def _agree(
     first: Tensor,
     group: str,
@@ -93,12 +97,25 @@ def _agree(
     clamp: float | None,
     rest: str,
 ) -> None:
-    fields: Any = *sizes, max_tokens, clamp, *literal_eval(rest)
+    fields: Any = *sizes, max_tokens, clamp, *_parse_terms(rest)
     found = _private.find_process_group(group)
     link = Link(found, found.size(), first.device)
     _enter(find_lockstep(found), link, Terms(*fields), first.get_device(), same_tokens=True)
 
 
+# It claims to write to `first`, which keeps it in the graph and ahead of the collective on that.
+# It is no `custom_op`, whose wrappers for such an op take longer than a layer's launches.
+_AGREE = "twinmoe::_agree"
+torch.library.define(
+    _AGREE,
+    torch.library.infer_schema(_agree, mutates_args=["first"]),
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+torch.library.impl(_AGREE, "default", _agree)
+torch.library.register_fake(_AGREE, lambda *_: None)
+
+
 def agree_before(first: Tensor, group: Any, terms: Terms) -> None:
     """For compiled code, where the numbers may be symbolic."""
-    _agree(first, group.group_name, terms[:5], terms.max_tokens, terms.clamp, repr(terms[7:]))
+    numbers = terms[:5], terms.max_tokens, terms.clamp
+    torch.ops.twinmoe._agree(first, group.group_name, *numbers, repr(terms[7:]))

@@ -33,6 +33,8 @@ def _returned(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
 def _bind(op: Op) -> Any:
     _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
     overload: Any = getattr(torch.ops.twinmoe, op.name).default
+    if _eager.CACHE:
+        _eager.CACHE.serve(op, overload)  # first, as it changes the overload's hash
     count = len(op.operands)
 
     def fake(*args: Any) -> Any:

@@ -6,10 +6,10 @@ csrc/api/python/eager_launch.h looks launches up and runs them. This module fill
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 from twinmoe import _native
 from twinmoe._declare import Op, Plan
 from twinmoe._specs import Spec
@@ -18,9 +18,6 @@ from twinmoe.torch._arguments import Operands, Options
 
 _MAX_KEYS = 1024
 _MAX_LAUNCHES_PER_KEY = 8
-
-# Traits of a launch that keep it from skipping the dispatcher: always, and in grad mode.
-_NOT_PLAIN, _REQUIRES_GRAD = 1, 2
 
 Results = tuple[Tensor, ...]
 
@@ -31,20 +28,27 @@ class LaunchCache:
         self._private = private
         self._launcher = _native.EagerLauncher(private)
         self._run_cached = partial(self._launcher.run_cached, self.launches)
+        self.skip_dispatcher = partial(self._launcher.skip_dispatcher, self.launches)
 
-    def skip_dispatcher(self, op: Op, operands: Operands, options: Options) -> Results | None:
-        """Runs a known call, if nothing in the dispatcher would change or record it."""
-        if self._private.is_watched() or has_torch_function(operands):
-            return None
-        unwanted = _NOT_PLAIN | _REQUIRES_GRAD if torch.is_grad_enabled() else _NOT_PLAIN
-        return self._run_cached(op, operands, options, unwanted)
+    def serve(self, op: Op, overload: object) -> None:
+        """Lets the op's `torch.ops` object, which compiled code calls, skip the dispatcher."""
+        count, skip_dispatcher = len(op.operands), self.skip_dispatcher
+
+        def call(dispatch: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+            if len(args) >= count and not kwargs:
+                results = skip_dispatcher(op, args[:count], args[count:])
+                if results is not None:
+                    return results[0] if len(results) == 1 else results
+            return dispatch(*args, **kwargs)
+
+        self._private.put_before(overload, call)
 
     def run(self, op: Op, operands: Operands, options: Options) -> Results:
         """The op's kernel, which the dispatcher calls last. It caches a call that is new."""
-        if (results := self._run_cached(op, operands, options, 0)) is not None:
+        if (results := self._run_cached(op, operands, options)) is not None:
             return results
         specs, operands = _launch.make_readable(op, operands)
-        if (results := self._run_cached(op, operands, options, 0)) is not None:  # on the copies
+        if (results := self._run_cached(op, operands, options)) is not None:  # on the copies
             return results
         launch = self._prepare(op.plan(specs, options), [t for t in operands if t is not None])
         if len(self.launches) >= _MAX_KEYS:
@@ -54,14 +58,14 @@ class LaunchCache:
         return self._launcher.run(launch, operands)
 
     def _prepare(self, plan: Plan, given: list[Tensor]) -> _native.CachedLaunch:
-        plain = self._private.keys.call_is_plain(given)
         return _native.CachedLaunch(
             plan.native,
             matches=self._private.matcher(given),
             operand_sizes=[(tensor.numel(), tensor.element_size()) for tensor in given],
             allocators=tuple(self._allocator(spec, given[0].device) for spec in plan.results),
             device=given[0].get_device(),
-            traits=_NOT_PLAIN * (not plain) | _REQUIRES_GRAD * any(t.requires_grad for t in given),
+            plain=self._private.keys.call_is_plain(given),
+            requires_grad=any(tensor.requires_grad for tensor in given),
         )
 
     def _allocator(self, spec: Spec, device: torch.device) -> Callable[[], Tensor]:

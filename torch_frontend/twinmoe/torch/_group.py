@@ -9,7 +9,9 @@ from torch import Tensor
 from twinmoe import _native
 from twinmoe._expert_parallel import Terms
 from twinmoe._expert_parallel.lockstep import Lockstep
-from twinmoe.torch import _agreement, _gradients
+from twinmoe._expert_parallel.terms import Options, Tokens, state_terms
+from twinmoe._weights import Experts
+from twinmoe.torch import _agreement, _gradients, _terms
 from twinmoe.torch._arguments import describe_all
 
 Function = TypeVar("Function")
@@ -74,6 +76,11 @@ class Group:
     def records(self) -> bool:
         return torch.compiler.is_compiling() or _agreement.is_capturing()
 
+    def state_terms(self, own: Tokens, experts: Experts[Tensor], options: Options) -> Terms:
+        if torch.compiler.is_compiling():
+            return state_terms(describe_all, own, experts, options)
+        return _terms.recall_terms(own, experts, options)
+
     def agree(self, state: Callable[[], Terms]) -> tuple[Terms, int | None]:
         if not torch.compiler.is_compiling():
             return _agreement.agree(self.lockstep, self.link, state, self.device)
@@ -110,8 +117,8 @@ class Group:
     def confirm(self) -> None:
         if torch.compiler.is_compiling() or self.device < 0:
             return
-        if self.lockstep.unconfirmed and not self.records():
-            self.lockstep.confirm(self.link)
+        if (lockstep := self.lockstep).unconfirmed and not self.records():
+            lockstep.confirm(self.link)
 
     def empty(self, device: int) -> Tensor:
         return torch.empty(0, device=_agreement.find_device(device))

@@ -42,7 +42,7 @@ def _rows(x: Tensor) -> Tensor:
     # As for torch's own layers. Under autocast a residual of two 16-bit types becomes float32.
     if x.dtype == torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    return x.flatten(end_dim=-2) if x.ndim > 1 else x[None]
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
 def _flatten(name: str, tensor: Tensor | None, x: Tensor) -> Tensor | None:
@@ -341,7 +341,7 @@ class MoeBlock(OnRanks, _PackedModule):
             block, token_ids = REPLAYER.fix_block(rows, block, token_ids, ids)
         options = activations, batch_invariant, token_ids, _flatten("padding", padding, x)
         if self.tensor_group is None:
-            return self._run(rows, block, *options).view(x.shape)
+            return self._run(rows, block, *options).view_as(x)
         summing = _follow(self.tensor_group), batch_invariant
         rows, block = _tensor_parallel.enter(rows, block, *summing)
         return _tensor_parallel.leave(self._run(rows, block, *options), *summing).view(x.shape)

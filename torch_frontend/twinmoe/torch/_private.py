@@ -5,7 +5,7 @@ ordinary dispatcher and public functions, which give the same bits more slowly.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, TypeVar
 
@@ -60,6 +60,16 @@ class Eager:
         self.storage = Tensor.untyped_storage
         self.storage_offset = Tensor.storage_offset
         self.cpu_threads = torch.get_num_threads
+        self.is_grad_enabled = torch.is_grad_enabled
+        self.has_torch_function = torch.overrides.has_torch_function
+        # A dispatch mode, a profiler or forward-mode autograd must see every call.
+        self.watchers = _C._len_torch_dispatch_stack, _C._autograd._profiler_enabled
+        self.settings = [
+            (profiler, "_is_profiler_enabled", False),
+            (forward_ad, "_current_level", -1),
+        ]
+        for module, name, _ in self.settings:
+            getattr(module, name)
         self.enter_device = cuda("_cuda_exchangeDevice")
         self.leave_device = cuda("_cuda_maybeExchangeDevice")
         self.current_stream = cuda("_cuda_getCurrentRawStream")
@@ -72,9 +82,7 @@ class Eager:
         self.empty_strided = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}
         self.keys = DispatchKeys()
         self._tensor_guards = guards.TensorGuards
-        self._count_dispatch_modes = _C._len_torch_dispatch_stack
-        self._thread_is_profiled = _C._autograd._profiler_enabled
-        _ = profiler._is_profiler_enabled, forward_ad._current_level  # `is_watched` reads these
+        _ = torch.ops.aten.alias.default._op  # see `put_before`
 
     def matcher(self, tensors: list[Tensor]) -> Callable[..., bool]:
         """A test of whether other tensors have these ones' types, dtypes, devices, shapes, strides,
@@ -83,14 +91,9 @@ class Eager:
         check: Callable[..., bool] = guards.check
         return check
 
-    def is_watched(self) -> bool:
-        """Whether a dispatch mode, a profiler or forward-mode autograd must see this call."""
-        return bool(
-            self._count_dispatch_modes()
-            or profiler._is_profiler_enabled
-            or self._thread_is_profiled()
-            or forward_ad._current_level >= 0
-        )
+    def put_before(self, overload: Any, call: Callable[..., object]) -> None:
+        """Turns `overload(*args)` into `call(dispatch, *args)`."""
+        overload._op = partial(call, overload._op)
 
 
 class Autograd:

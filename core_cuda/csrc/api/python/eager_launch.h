@@ -5,6 +5,9 @@
 // C functions, handed over by the frontend and described in _native.pyi.
 #pragma once
 
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
 #include <bit>
 #include <exception>
 #include <memory>
@@ -19,7 +22,7 @@ struct CachedLaunch {
   std::vector<std::pair<int64_t, int64_t>> operand_sizes;  // elements, and bytes in each
   nb::tuple allocators;
   int64_t device;
-  int traits;
+  bool plain, requires_grad;
 };
 
 inline nb::object own(PyObject* result) {
@@ -59,6 +62,11 @@ struct Hooks {
   Method storage{source.attr("storage")}, storage_offset{source.attr("storage_offset")};
   nb::object is_nested = source.attr("is_nested");
   nb::object cpu_threads = source.attr("cpu_threads");
+  nb::object is_grad_enabled = source.attr("is_grad_enabled");
+  nb::object has_torch_function = source.attr("has_torch_function");
+  using Setting = std::tuple<nb::object, nb::object, nb::object>;
+  std::vector<nb::object> watchers = nb::cast<std::vector<nb::object>>(source.attr("watchers"));
+  std::vector<Setting> settings = nb::cast<std::vector<Setting>>(source.attr("settings"));
   nb::object enter_device = source.attr("enter_device"), leave_device = source.attr("leave_device");
   nb::object current_stream = source.attr("current_stream");
   nb::object allocate = source.attr("allocate"), release = source.attr("release");
@@ -86,25 +94,17 @@ class EagerLauncher {
 
   // Returns None on a miss. The frontend then validates the call, and names whatever is wrong.
   nb::object run_cached(const nb::dict& cache, nb::handle op, const nb::tuple& operands,
-                        const nb::tuple& options, int unwanted_traits) const {
-    Operands given;
-    nb::object launches;
-    try {
-      launches = nb::borrow(PyDict_GetItem(cache.ptr(), key(op, operands, options).ptr()));
-      if (!launches || !read(operands, given)) return nb::none();
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_Exception)) throw;  // such as KeyboardInterrupt
-      return nb::none();                           // a wrong type or layout
-    } catch (const nb::cast_error&) {
-      return nb::none();  // a symbolic size
-    }
-    for (const nb::handle item : nb::borrow<nb::tuple>(launches)) {
-      const CachedLaunch& launch = nb::cast<const CachedLaunch&>(item);
-      if (launch.traits & unwanted_traits) continue;
-      if (!apply(launch.matches, given.tensors, given.count).is(Py_True)) continue;
-      return storages_suffice(launch, given) ? execute(launch, given) : nb::none();
-    }
-    return nb::none();
+                        const nb::tuple& options) const {
+    return run_if(cache, op, operands, options, [](const CachedLaunch&) { return true; });
+  }
+
+  // The same, if nothing in the dispatcher would change or record the call.
+  nb::object skip_dispatcher(const nb::dict& cache, nb::handle op, const nb::tuple& operands,
+                             const nb::tuple& options) const {
+    if (is_watched(operands)) return nb::none();
+    return run_if(cache, op, operands, options, [&](const CachedLaunch& launch) {
+      return launch.plain && !(launch.requires_grad && says_yes(hooks_.is_grad_enabled));
+    });
   }
 
   // For operands that the frontend has just validated.
@@ -125,6 +125,43 @@ class EagerLauncher {
   // Calls `function` without nanobind's conversion of each argument.
   static nb::object apply(nb::handle function, PyObject* const* arguments, size_t count) {
     return own(PyObject_Vectorcall(function.ptr(), arguments, count, nullptr));
+  }
+
+  static bool says_yes(nb::handle function, PyObject* argument = nullptr) {
+    return PyObject_IsTrue(apply(function, &argument, argument != nullptr).ptr());
+  }
+
+  bool is_watched(const nb::tuple& operands) const {
+    for (const nb::object& watcher : hooks_.watchers) {
+      if (says_yes(watcher)) return true;
+    }
+    for (const auto& [module, name, usual] : hooks_.settings) {
+      if (nb::getattr(module, name).not_equal(usual)) return true;
+    }
+    return says_yes(hooks_.has_torch_function, operands.ptr());
+  }
+
+  template <class Wanted>
+  nb::object run_if(const nb::dict& cache, nb::handle op, const nb::tuple& operands,
+                    const nb::tuple& options, Wanted wanted) const {
+    Operands given;
+    nb::object launches;
+    try {
+      launches = nb::borrow(PyDict_GetItem(cache.ptr(), key(op, operands, options).ptr()));
+      if (!launches || !read(operands, given)) return nb::none();
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;  // such as KeyboardInterrupt
+      return nb::none();                           // a wrong type or layout
+    } catch (const nb::cast_error&) {
+      return nb::none();  // a symbolic size
+    }
+    for (const nb::handle item : nb::borrow<nb::tuple>(launches)) {
+      const CachedLaunch& launch = nb::cast<const CachedLaunch&>(item);
+      if (!wanted(launch)) continue;
+      if (!apply(launch.matches, given.tensors, given.count).is(Py_True)) continue;
+      return storages_suffice(launch, given) ? execute(launch, given) : nb::none();
+    }
+    return nb::none();
   }
 
   // Raises TypeError for anything but a tensor, so it comes before any Method.

@@ -26,13 +26,15 @@ NB_MODULE(_native, module) {
       .def("run", [](const PlannedCall& call, const std::vector<uintptr_t>& addresses,
                      int64_t device, uintptr_t stream) { call.run(addresses, device, stream); });
   nb::class_<CachedLaunch>(module, "CachedLaunch")
-      .def(nb::init<Object, Object, decltype(CachedLaunch::operand_sizes), nb::tuple, int64_t,
-                    int>(),
-           "call"_a, "matches"_a, "operand_sizes"_a, "allocators"_a, "device"_a, "traits"_a);
+      .def(nb::init<Object, Object, decltype(CachedLaunch::operand_sizes), nb::tuple, int64_t, bool,
+                    bool>(),
+           "call"_a, "matches"_a, "operand_sizes"_a, "allocators"_a, "device"_a, "plain"_a,
+           "requires_grad"_a);
   nb::class_<EagerLauncher>(module, "EagerLauncher")
       .def(nb::init<nb::handle>())
       .def("key", &EagerLauncher::key)
       .def("run_cached", &EagerLauncher::run_cached)
+      .def("skip_dispatcher", &EagerLauncher::skip_dispatcher)
       .def("run", &EagerLauncher::run);
   module.def("variants", twinmoe_variants);
   module.def("set_cpu_threads", twinmoe_set_cpu_threads);
