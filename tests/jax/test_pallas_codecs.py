@@ -1,6 +1,5 @@
-"""`twinmoe.jax.pallas` in kernels: interpreted on the CPU, and compiled by Triton on a GPU."""
+"""`twinmoe.jax.pallas` in kernels: interpreted on the CPU, and compiled on a GPU."""
 
-import importlib
 from functools import partial
 
 import jax
@@ -12,7 +11,16 @@ import twinmoe.jax as tm
 from tests.support import quantizing_oracle as recipe
 from tests.support.harness import FLOAT_DTYPES, assert_same_bits
 from tests.support.jax_cases import default_device  # noqa: F401
-from tests.support.pallas_cases import NO_TRITON, TRITON, lower_for_h100, needs_triton
+from tests.support.pallas_cases import (
+    HAS_MOSAIC,
+    NO_TRITON,
+    OLD_MOSAIC,
+    TRITON,
+    lower_for_h100,
+    needs_mosaic,
+    needs_triton,
+    on_mosaic,
+)
 from twinmoe.jax._float_bits import divide
 from twinmoe.jax.pallas import decode_fp8, decode_nvfp4, encode_fp8, encode_nvfp4
 
@@ -46,16 +54,28 @@ def as_kernel(function, *arrays, interpret=False):
     )
 
 
-def run(device, function, *arrays):
-    if device != "cpu" and not TRITON:
-        pytest.skip(NO_TRITON)
-    return on_host(as_kernel(function, *arrays, interpret=device == "cpu")(*arrays))
+@pytest.fixture(params=["triton", "mosaic_gpu"])
+def run(request, device):
+    """Runs a function, which takes `backend`, in a kernel."""
+    mosaic = request.param == "mosaic_gpu"
+    if mosaic and device == "cpu":
+        pytest.skip("XLA is slow to compile it; see test_the_back_ends_give_the_same_bits")
+    if device != "cpu" and not (HAS_MOSAIC if mosaic else TRITON):
+        pytest.skip(OLD_MOSAIC if mosaic else NO_TRITON)
+
+    def run(function, *arrays):
+        function = partial(function, backend=request.param)
+        if mosaic:
+            return on_host(on_mosaic(function, *arrays))
+        return on_host(as_kernel(function, *arrays, interpret=device == "cpu")(*arrays))
+
+    return run
 
 
-def run_scaled(device, function, global_scale, *arrays):
+def run_scaled(run, function, global_scale, *arrays):
     if isinstance(global_scale, np.ndarray):
-        return run(device, function, *arrays, global_scale)
-    return run(device, partial(function, global_scale=global_scale), *arrays)
+        return run(function, *arrays, global_scale)
+    return run(partial(function, global_scale=global_scale), *arrays)
 
 
 def on_host(arrays):
@@ -99,7 +119,7 @@ def special_groups(size, *more):
     [*((dtype, None) for dtype in FLOAT_DTYPES), ("f4", 0.37), ("bfloat16", np.float32([113.3]))],
     ids=str,
 )
-def test_encode_nvfp4(device, dtype, global_scale):
+def test_encode_nvfp4(run, dtype, global_scale):
     ties = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
     scales = E4M3_VALUES[1:, None]
     scale_ties = 3 * (scales[1:] + scales[:-1])
@@ -111,15 +131,15 @@ def test_encode_nvfp4(device, dtype, global_scale):
         random_groups(16),
         special_groups(16, *subnormals),
     )
-    got = run_scaled(device, encode_nvfp4, global_scale, x)
+    got = run_scaled(run, encode_nvfp4, global_scale, x)
     assert_same_bits(got, on_host(tm.nvfp4_quantize(x, global_scale)))
 
 
 @pytest.mark.parametrize("global_scale", [None, 0.37, np.float32([113.3])], ids=str)
-def test_decode_nvfp4(device, global_scale):
+def test_decode_nvfp4(run, global_scale):
     codes = np.tile(np.uint8([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]), (32, 8))
     scales = np.arange(256, dtype=np.uint8).reshape(32, 8).view(recipe.E4M3)
-    (got,) = run_scaled(device, decode_nvfp4, global_scale, codes, scales)
+    (got,) = run_scaled(run, decode_nvfp4, global_scale, codes, scales)
     assert_same_values(got, np.asarray(tm.nvfp4_dequantize(codes, scales, global_scale)))
 
 
@@ -135,42 +155,42 @@ def fp8_ties(size):
     ("dtype", "group_size", "power_of_two"),
     [("bfloat16", 128, False), ("float16", 64, False), ("bfloat16", None, True)],
 )
-def test_encode_fp8(device, dtype, group_size, power_of_two):
+def test_encode_fp8(run, dtype, group_size, power_of_two):
     size, options = group_size or WIDTH, {"power_of_two_scales": power_of_two}
     x = stack_groups(dtype, *fp8_ties(size), random_groups(size), special_groups(size, 1e-39))
-    got = run(device, partial(encode_fp8, group_size=group_size, **options), x)
+    got = run(partial(encode_fp8, group_size=group_size, **options), x)
     want = tm.masked_quant(x[None], np.int32([len(x)]), group_size, **options)
     assert_same_bits(got, tuple(array[0] for array in on_host(want)))
 
 
-def test_encode_fp8_from_float32(device):
+def test_encode_fp8_from_float32(run):
     """`masked_quant` takes 16 bits alone."""
     x = stack_groups("float32", *fp8_ties(128), random_groups(128))
-    assert_same_bits(run(device, encode_fp8, x), recipe.fp8(x))
+    assert_same_bits(run(encode_fp8, x), recipe.fp8(x))
 
 
 @pytest.mark.parametrize("group_size", [64, 256])
-def test_decode_fp8(device, group_size):
+def test_decode_fp8(run, group_size):
     codes = np.tile(np.arange(256, dtype=np.uint8), (ROWS, 1)).view(recipe.E4M3)
     scales = np.exp2(np.random.default_rng(0).uniform(-42, 42, (ROWS, 256 // group_size)))
-    (got,) = run(device, decode_fp8, codes, np.float32(scales))
+    (got,) = run(decode_fp8, codes, np.float32(scales))
     assert_same_values(got, recipe.decode_fp8(codes, np.float32(scales), group_size))
 
 
-def test_division_is_correctly_rounded(device):
+def test_division_is_correctly_rounded(run):
     rng = np.random.default_rng(0)
     shape = 2, 512, WIDTH
     a, b = np.float32(rng.standard_normal(shape) * np.exp2(rng.integers(-50, 50, shape)))
     edges = np.float32([1, 1 + 2**-23, 1.5, 2 - 2**-22, 2 - 2**-23, 0, np.inf, np.nan])
     a[0, :64], b[0, :64] = edges.repeat(8), np.tile(edges, 8)
     with np.errstate(all="ignore"):
-        assert_same_values(*run(device, divide, a, b), a / b)
+        assert_same_values(*run(lambda *operands, backend: divide(*operands), a, b), a / b)
 
 
-def through_both_formats(x, global_scale):
-    x = decode_nvfp4(*encode_nvfp4(x, global_scale), global_scale)
-    x = decode_nvfp4(*encode_nvfp4(x, 0.37), 0.37)
-    return decode_fp8(*encode_fp8(x, 64, power_of_two_scales=True))
+def through_both_formats(x, global_scale, **backend):
+    for scale in global_scale, 0.37:
+        x = decode_nvfp4(*encode_nvfp4(x, scale, **backend), scale, **backend)
+    return decode_fp8(*encode_fp8(x, 64, power_of_two_scales=True, **backend), **backend)
 
 
 @needs_triton
@@ -180,31 +200,38 @@ def test_they_lower_to_triton(dtype):
     assert "triton" in lower_for_h100(jax.jit(as_kernel(through_both_formats, *arrays)), *arrays)
 
 
-@pytest.mark.skipif(TRITON is not None, reason="this JAX has the Triton back end")
+@needs_mosaic
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (encode_nvfp4, [(WIDTH, "float32")]),
-        (encode_fp8, [(WIDTH, "bfloat16")]),
-        (decode_nvfp4, [(8 * WIDTH, "uint8"), (WIDTH, "uint8")]),
-        (decode_fp8, [(WIDTH, recipe.E4M3), (WIDTH, "float32")]),
+        (encode_nvfp4, [((ROWS, 32), "float16"), (1, "float32")]),
+        (decode_nvfp4, [((ROWS, 16), "uint8"), ((ROWS, 2), recipe.E4M3), (1, "float32")]),
+        (encode_fp8, [((ROWS, WIDTH), "bfloat16")]),
+        (decode_fp8, [((ROWS, WIDTH), recipe.E4M3), ((ROWS, 2), "float32")]),
     ],
 )
-def test_without_triton_the_error_says_so(function, shapes):
-    arrays = [np.ones((64, width), dtype) for width, dtype in shapes]
+def test_they_lower_through_mosaic(function, shapes):
+    kernel = jax.jit(partial(on_mosaic, partial(function, backend="mosaic_gpu")))
+    assert "mosaic_gpu" in lower_for_h100(kernel, *(np.ones(*each) for each in shapes))
 
-    def body(*refs):
-        refs[-1][...] = jax.tree.leaves(function(*(ref[...] for ref in refs[:-1])))[0]
 
-    mosaic = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
-    kernel = mosaic.kernel(body, out_type=jax.tree.leaves(jax.eval_shape(function, *arrays))[0])
-    with pytest.raises(NotImplementedError, match="needs Pallas' Triton back end"):
-        lower_for_h100(jax.jit(kernel), *arrays)
+def test_the_back_ends_give_the_same_bits():
+    x = np.float32(random_groups(32)[:8])
+
+    def both(x, backend):
+        codes, scales = encode_nvfp4(x, backend=backend)
+        fp8 = encode_fp8(x[:, :24], None, backend=backend)
+        decoded = decode_nvfp4(codes, scales, backend=backend), decode_fp8(*fp8, backend=backend)
+        return codes, scales, *fp8, *decoded
+
+    assert_same_bits(
+        *(on_host(jax.jit(both, static_argnums=1)(x, b)) for b in ("mosaic_gpu", "triton"))
+    )
 
 
 def test_other_ranks_and_x64_give_the_same_bits():
     x, global_scale = np.float32(random_groups(WIDTH)[:8]), np.float32([3])
-    function = jax.jit(through_both_formats)
+    function = jax.jit(partial(through_both_formats, backend="triton"))
     want = np.asarray(function(x, global_scale))
     with jax.enable_x64(True):
         got = function(x.reshape(2, 2, 2, WIDTH), global_scale.reshape(()))
@@ -225,6 +252,7 @@ X, BYTES = np.ones((2, 128), "f4"), np.ones((2, 64), "u1")
         (encode_nvfp4, (X, "1"), TypeError, "global_scale must be"),
         (decode_nvfp4, (X, BYTES), TypeError, "codes must have dtype"),
         (decode_nvfp4, (BYTES, BYTES), ValueError, r"scales must have shape \[2, 8\]"),
+        (partial(encode_fp8, backend="tpu"), (X,), ValueError, "backend must be"),
         (encode_fp8, (X, 32), ValueError, "group_size must be"),
         (encode_fp8, (X[:, :64],), ValueError, "the width of x .* 128, not 64"),
         (partial(encode_fp8, power_of_two_scales=1), (X,), TypeError, "power_of_two_scales"),

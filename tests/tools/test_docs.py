@@ -15,6 +15,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from tests.support.examples import find_blocks
+from tests.support.pallas_cases import HAS_MOSAIC, OLD_MOSAIC, mosaic_interpreter  # noqa: F401
 from tests.support.small_models import make_tokenizer, quantize_model, save_model
 from twinmoe._cli import runners
 from twinmoe._cli.main import main
@@ -76,6 +77,8 @@ def test_the_examples_are_found():
 def test_example(workplace, device, page, code):
     if device == "cpu" and "@triton.jit" in code:
         pytest.skip("torch.compile runs Triton kernels on a GPU alone; see test_triton.py")
+    if "load_rows" in code and (device == "cpu" or not HAS_MOSAIC):
+        pytest.skip(f"it has no interpreter, and {OLD_MOSAIC}; see test_pallas_codecs.py")
     run(page, code, device)
 
 
