@@ -38,7 +38,7 @@ with pytest.raises(ValueError, match="x needs"):
 
 
 def test_this_torch_has_them_all():
-    assert None not in (_private.EAGER, _private.AUTOGRAD, _private.EFFECTS)
+    assert None not in (_private.EAGER, _private.AUTOGRAD, _private.EFFECTS, _private.COLLECTIVES)
 
 
 def test_calls_work_without_them(device, tmp_path):

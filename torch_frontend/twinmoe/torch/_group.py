@@ -11,7 +11,7 @@ from twinmoe._expert_parallel import Terms
 from twinmoe._expert_parallel.lockstep import Lockstep
 from twinmoe._expert_parallel.terms import Options, Tokens, state_terms
 from twinmoe._weights import Experts
-from twinmoe.torch import _agreement, _gradients, _terms
+from twinmoe.torch import _agreement, _gradients, _private, _terms
 from twinmoe.torch._arguments import describe_all
 
 Function = TypeVar("Function")
@@ -40,6 +40,13 @@ def eager_if(ragged: bool, function: Function) -> Function:
 
 def _plain(rows: Tensor) -> Tensor:
     return (rows.detach() if rows.requires_grad else rows).contiguous()
+
+
+def _find_direct(rows: Tensor) -> _private.Collectives | None:
+    """None where a compiler, a mode or a subclass must see the public function."""
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(rows):
+        return None
+    return _private.COLLECTIVES
 
 
 class Group:
@@ -133,12 +140,18 @@ class Group:
             _agreement.agree_before(rows, self.group, self.unchecked)
             self.unchecked = None
         gathered = rows.new_empty((self.size * rows.shape[0], rows.shape[1]))
-        _agreement.all_gather(gathered, rows, group=self.group)
+        if direct := _find_direct(rows):
+            direct.all_gather(self.group, gathered, rows)
+        else:
+            _agreement.all_gather(gathered, rows, group=self.group)
         return gathered
 
     def all_to_all(self, rows: Tensor) -> Tensor:
         swapped = torch.empty_like(rows, memory_format=torch.contiguous_format)
-        dist.all_to_all_single(swapped, _plain(rows), group=self.group)
+        if direct := _find_direct(rows):
+            direct.all_to_all(self.group, swapped, _plain(rows), [], [])
+        else:
+            dist.all_to_all_single(swapped, _plain(rows), group=self.group)
         return swapped
 
     def gather_sizes(self, counts: Tensor) -> Tensor:
@@ -150,5 +163,9 @@ class Group:
         table = sizes.numpy()[: self.size, : self.size]  # which is quicker to index
         sent, received = table[self.rank].tolist(), table[:, self.rank].tolist()
         arrived = rows.new_empty((sum(received), rows.shape[1]))
-        dist.all_to_all_single(arrived, _plain(rows[: sum(sent)]), received, sent, self.group)
+        rows = _plain(rows if rows.shape[0] == sum(sent) else rows[: sum(sent)])
+        if direct := _find_direct(rows):
+            direct.all_to_all(self.group, arrived, rows, received, sent)
+        else:
+            dist.all_to_all_single(arrived, rows, received, sent, self.group)
         return arrived

@@ -133,6 +133,27 @@ class Effects:
         self._register(overload, self._ordered, lib=library)
 
 
+class Collectives:
+    """What two functions of `torch.distributed` come to, after checks that take as long again."""
+
+    def __init__(self) -> None:
+        c10d = _C._distributed_c10d
+        self._gathering, self._swapping = c10d.AllgatherOptions(), c10d.AllToAllOptions()
+        self._gathering.asyncOp = self._swapping.asyncOp = False
+        names = dir(c10d.ProcessGroup)  # torch 2.13 has renamed both
+        self._gather = "all_gather_single" if "all_gather_single" in names else "_allgather_base"
+        self._swap = "all_to_all_single" if "all_to_all_single" in names else "alltoall_base"
+        _ = getattr(c10d.ProcessGroup, self._gather), getattr(c10d.ProcessGroup, self._swap)
+
+    def all_gather(self, group: Any, output: Tensor, rows: Tensor) -> None:
+        if (work := getattr(group, self._gather)(output, rows, self._gathering)) is not None:
+            work.wait()
+
+    def all_to_all(self, group: Any, output: Tensor, rows: Tensor, *splits: list[int]) -> None:
+        if (work := getattr(group, self._swap)(output, rows, *splits, self._swapping)) is not None:
+            work.wait()
+
+
 def symmetric_memory() -> Any:
     """The fused mode cannot do without it on GPUs. A torch without CUDA need not load it."""
     from torch.distributed import _symmetric_memory
@@ -161,3 +182,4 @@ def _if_present(group: Callable[[], Group]) -> Group | None:
 EAGER = _if_present(Eager)
 AUTOGRAD = _if_present(Autograd)
 EFFECTS = _if_present(Effects)
+COLLECTIVES = _if_present(Collectives)
