@@ -2,9 +2,15 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from bench import families, loading
+pytest.importorskip("transformers")
+
+from bench import families, loading, models
+from bench.serving.models import TINY
+from bench.suites.checkpoint import write_model
+from tests.support import oracle
 
 
 def test_each_family_is_timed_against_the_known_one(device, monkeypatch, capsys):
@@ -20,7 +26,19 @@ def test_each_family_is_timed_against_the_known_one(device, monkeypatch, capsys)
 
 
 def test_loading_is_timed_in_both_frameworks(device, capsys):
-    pytest.importorskip("transformers")
     loading.main(["--tiny", "--layers", "1", "--repeats", "1", "--device", device])
     timed = re.findall(r"(.*), [\d.]+ GB: [\d.]+ GB/s", capsys.readouterr().out)
     assert timed == ["torch load_blocks", "torch from_pretrained", "JAX load_blocks"]
+
+
+def test_the_jax_models_compute_the_same_and_all_are_timed(tmp_path, monkeypatch, capsys):
+    write_model(tmp_path, 2, **TINY, num_experts=8)
+    scan, *others = (
+        np.asarray(models.CONTENDERS[name](name, tmp_path, [models.BATCHES["decode-1"]])[0](1))
+        for name in ("scan", "unrolled", "ragged_dot")
+    )
+    assert all(oracle.relative_error(each, scan) < 0.03 for each in others)
+    monkeypatch.setattr(models, "STEPS", 1)
+    names = ["scan-graph", "torch-uncompiled"]
+    models.main(["--folder", str(tmp_path), "--batches", "decode-1", "--contenders", *names])
+    assert re.findall(r"(.*), us a step: decode-1 \d+", capsys.readouterr().out) == names

@@ -131,7 +131,7 @@ def test_gpt_oss_keeps_its_own_mxfp4(tmp_path):
     [
         ("granitemoe", "int4", ["makes up random ones"]),  # and its head is tied
         ("gpt_oss", "int4", ["makes up random ones", "vLLM 0.33 finds gpt-oss's experts only"]),
-        ("mixtral", "nvfp4", ["ignores the global scales", "global scale for up"]),
+        ("mixtral", "nvfp4", ["ignores the global scales"]),
     ],
 )
 def test_what_other_readers_would_misread_is_said(tmp_path, model_type, format, messages):
@@ -141,6 +141,20 @@ def test_what_other_readers_would_misread_is_said(tmp_path, model_type, format, 
     assert all(text in str(each.message) for text, each in zip(messages, caught, strict=True))
     assert ("lm_head.weight" in read_model(tmp_path / "saved")[1]) == (model_type != "granitemoe")
     assert_reads_back(model, tmp_path / "saved")
+
+
+def test_gate_and_up_share_a_global_scale_as_vllm_assumes(plain, tmp_path):
+    config, tensors = read_model(plain)
+    tensors |= {name: 8 * array for name, array in tensors.items() if "up_proj" in name}
+    model = tm.from_pretrained(write_model(plain, config, tensors), "nvfp4")
+    with pytest.warns(UserWarning, match="transformers 5.17 ignores"):
+        model.save_pretrained(tmp_path / "saved")
+    saved, module = read_model(tmp_path / "saved")[1], "model.layers.1.mlp.experts.2"
+    gate, up = (saved[f"{module}.{name}_proj.weight_global_scale"] for name in ("gate", "up"))
+    largest = np.abs(np.float32(tensors[f"{module}.up_proj.weight"])).max()
+    assert gate == up == np.float32(2688) / largest
+    got = tm.dequantize(model.model.layers[1].mlp.block.experts)[0][2]
+    assert oracle.relative_error(got, np.float32(tensors[f"{module}.gate_proj.weight"])) < 0.11
 
 
 def test_layers_and_projections_in_several_formats(tmp_path):

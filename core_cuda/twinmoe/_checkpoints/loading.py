@@ -8,6 +8,7 @@ from numbers import Integral
 from operator import itemgetter
 from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from twinmoe._checkpoints.chunks import Chunk, count_bytes, read_chunks
@@ -33,7 +34,7 @@ from twinmoe._weights import (
     quantizing,
 )
 from twinmoe._weights import identity as _identity
-from twinmoe._weights.formats import QUANTIZED_FORMATS, name_formats
+from twinmoe._weights.formats import FORMATS, QUANTIZED_FORMATS, name_formats
 from twinmoe._weights.mixed import close_parts, make_map
 from twinmoe._weights.packing import Form, Stored, pack_experts, pack_weight
 from twinmoe._weights.trees import map_arrays
@@ -41,6 +42,18 @@ from twinmoe._weights.trees import map_arrays
 
 def _upload(target: Target[Array], stored: Stored[NDArray[Any]]) -> Stored[Array]:
     return Stored._make(map_arrays(target.upload, array) for array in stored)
+
+
+def _prepare_together(
+    prepare: Callable[[Stored[NDArray[Any]]], Stored[Any]], target: Target[Array], raised: Chunk
+) -> Iterator[Stored[Any]]:
+    """Gives gate and up one global scale, since vLLM's kernels take the gate's for both."""
+    joined = prepare(Stored(np.concatenate([each.codes for each in raised], 1)))
+    rows = raised[0].codes.shape[1]
+    for own, span in zip(raised, (slice(rows), slice(rows, None)), strict=True):
+        codes, scales = map_arrays(itemgetter((slice(None), span)), joined[:2])
+        bias, order = map_arrays(target.upload, (own.bias, own.order))
+        yield joined._replace(codes=codes, scales=scales, bias=bias, order=order)
 
 
 def _pack_chunk(
@@ -52,7 +65,11 @@ def _pack_chunk(
             return stored
         return quantizing.quantize(call, stored, Form(experts.format, experts.group_size))
 
-    *gate, up, down = map(prepare, chunk)
+    if experts.quantize and FORMATS[experts.format].has_global_scales and len(chunk) == 3:
+        *gate, up = _prepare_together(prepare, target, chunk[:2])
+        down = prepare(chunk[2])
+    else:
+        *gate, up, down = map(prepare, chunk)
     if experts.down_groups is not None:
         keep = partial(map_arrays, itemgetter((..., target.upload(experts.down_groups))))
         down = down._replace(scales=keep(down.scales), zeros=keep(down.zeros))
