@@ -24,6 +24,7 @@ class Op:
         options: each static argument's name and type, in order. They follow the operands.
         results: the results' names.
         mapped: the operands that share axis 0 with the results, whose rows are independent.
+        summed: the results that are instead sums over those rows.
         converts: whether the mapped operands are weights, and not tokens.
         meets_ranks: whether it waits for other ranks. It must then run even if nothing reads its
             results, and in the order of the program.
@@ -38,6 +39,7 @@ class Op:
     options: dict[str, Any]
     results: tuple[str, ...]
     mapped: tuple[str, ...]
+    summed: tuple[str, ...]
     converts: bool
     meets_ranks: bool
     reports: bool
@@ -138,12 +140,13 @@ def declare(
     converts: bool = False,
     meets_ranks: bool = False,
     reports: bool = False,
+    summed: tuple[str, ...] = (),
 ) -> Callable[[Rule], Op]:
     def register(rule: Rule) -> Op:
         flat, types = _flatten(rule)
         operands = {name: t is not Spec for name, t in types.items() if t in (Spec, Spec | None)}
         options = {name: t for name, t in types.items() if name not in operands}
-        traits = results, mapped, converts, meets_ranks, reports, labels or {}
+        traits = results, mapped, summed, converts, meets_ranks, reports, labels or {}
         op = Op(rule.__name__, flat, operands, options, *traits)
         OPS[op.name] = op
         return op

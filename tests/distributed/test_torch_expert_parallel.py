@@ -220,27 +220,6 @@ def test_every_rank_hears_of_a_disagreement(ranks):
     ranks.run(_disagreeing)
 
 
-def _differentiated(rank, world, mode):
-    def layer(*arguments):
-        return arguments[0] + tm.expert_parallel_moe(*arguments, None, mode)
-
-    compiled = torch.compile(layer, backend="aot_eager")
-    for function, index in (layer, 0), (layer, 3), (compiled, 0):
-        arguments, _ = prepare(rank, (3, 3))
-        want = layer(*arguments)
-        arguments[index].requires_grad_()
-        y = function(*arguments)
-        assert_same(y.detach(), want)
-        with pytest.raises(RuntimeError, match="has no gradient"):
-            y.sum().backward()
-
-
-@two_ranks
-@each_mode
-def test_asking_for_a_gradient_raises(ranks, mode):
-    ranks.run(_differentiated, mode)
-
-
 def _count_collectives(rank, world):
     arguments, _ = prepare(rank, (3, 2))
     tm.expert_parallel_moe(*arguments, None, max_tokens=6)

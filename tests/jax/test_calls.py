@@ -159,12 +159,15 @@ def test_scan_over_stacked_layers(device):
         lambda f, a: jax.grad(lambda a: jax.vmap(f)(a[None])[0])(a),
     ],
 )
-def test_gradients_are_refused(differentiate):
-    block, (x, ids, weights), matrices = make_block(), make_tokens(5), make_matrices()
+def test_weights_have_no_gradient(differentiate):
+    experts, tokens, matrices = make_block().experts, make_tokens(5), make_matrices()
+
+    def with_scales(scales):
+        down = dataclasses.replace(experts._down, scales=scales)
+        return moe(dataclasses.replace(experts, _down=down), *tokens).sum()
+
     for name, function, argument in [
-        ("moe", lambda x: moe(block.experts, x, ids, weights).sum(), x),
-        ("moe", lambda weights: moe(block.experts, x, ids, weights).sum(), weights),
-        ("route", lambda x: tm.route(x, block.router)[1].sum(), x),
+        ("moe", with_scales, experts._down.scales),
         ("quantize", lambda w: tm.dequantize(quantize(w, *matrices[1:]))[0].sum(), matrices[0]),
     ]:
         with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):

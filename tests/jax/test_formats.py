@@ -72,11 +72,6 @@ def test_linear_exports():
     assert_same(export(x, leaves).call(x, leaves), function(x, leaves))
 
 
-def test_linear_refuses_gradients():
-    with pytest.raises(NotImplementedError, match="linear has no gradient"):
-        jax.grad(lambda x: linear(x, make_weight()).sum())(make_tokens(5)[0])
-
-
 def test_linear_on_sharded_tokens(mesh):  # noqa: F811
     weight, x = make_weight(), make_tokens(16)[0]
     want = linear(x, weight)

@@ -44,6 +44,5 @@ def gated_block(tokens, experts, dtypes):
 
 
 def in_parts(call, x, block, activations):
-    shared = _layer.run_shared(call, x, block, activations, True)
-    routing = _layer.route(call, x, block.router)
+    *routing, shared = _layer.begin_block(call, x, block, activations, True, None)
     return _layer.moe(call, x, block.experts, *routing, activations, True, shared)

@@ -35,9 +35,6 @@ class Group(_expert_parallel.Group):
     def records(self):
         return False
 
-    def tie(self, result, *sources):
-        return result
-
     def all_gather(self, rows):
         self.sent.append(rows.nbytes * (self.size - 1))
         return self.join(self.share(rows))

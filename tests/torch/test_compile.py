@@ -14,6 +14,9 @@ from bench.suites.kernels.stream_ranks import local_buffer
 from tests.support.harness import Torch
 from tests.support.layers import random_layer
 from tests.support.torch_cases import (
+    INTER,
+    E,
+    H,
     assert_same,
     make_block,
     make_dense,
@@ -45,6 +48,18 @@ class Calls(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
+def train(x, experts, ids, weights, counts):
+    block, rows = make_full_block(x.device.type), torch.zeros_like(ids)
+    lora = tm.Lora(up_a=x.new_ones(E, 8, H), up_b=x.new_ones(E, INTER, 8))
+    outputs = (
+        tm.moe_block(x, block, lora=lora),
+        tm.moe_batched(x[None], experts, counts),
+        tm.combine_tokens(tm.grouped_matmul(x, experts, counts, "gate_up"), rows, weights),
+        tm.linear(x, make_dense(x.device.type)),
+    )
+    sum(y.sum() for y in outputs).backward()
+
+
 def call_the_other_ops(device):
     """Every row counts, since opcheck compares whole results."""
     (x, ids, weights), experts = make_inputs(device, experts=1), make_experts(device, experts=1)
@@ -57,6 +72,7 @@ def call_the_other_ops(device):
     tm.moe_batched(x[None], experts, counts, "fp8")
     grouped, counts, rows = tm.group_tokens(x, ids, 1)
     tm.combine_tokens(tm.grouped_matmul(grouped, experts, counts, "gate_up"), rows, weights)
+    train(x.clone().requires_grad_(), experts, ids, weights, counts)
     call = tm._binding.call
     alone, options = (
         LoneRank(0, 1, ()),
@@ -93,6 +109,7 @@ def test_opcheck(device, name):
     }
     assert samples, f"no call above reaches {name}"
     for args in samples.values():
+        args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
         torch.library.opcheck(op, args)
         # The test left out compares gradients.
         torch.library.opcheck(

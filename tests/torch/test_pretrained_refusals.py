@@ -162,9 +162,3 @@ def test_what_is_not_a_moe_checkpoint_is_named(plain, tmp_path):
 def test_router_logits_are_refused(plain):
     with pytest.raises(ValueError, match="output_router_logits is not supported"):
         load(plain)(TOKENS, output_router_logits=True)
-
-
-def test_a_gradient_is_refused(plain):
-    loss = load(plain)(TOKENS, labels=TOKENS).loss
-    with pytest.raises(RuntimeError, match="has no gradient"):
-        loss.backward()

@@ -26,9 +26,8 @@ from twinmoe.torch import _private
 assert _private.EAGER is _private.AUTOGRAD is _private.EFFECTS is None
 device, path = sys.argv[1:]
 x, block = make_inputs(device)[0], make_block(device)
-torch.save([tm.moe_block(given, block) for given in (x, x.mT.contiguous().mT)], path)
-with pytest.raises(RuntimeError, match="moe_block has no gradient"):
-    tm.moe_block(x.clone().requires_grad_(), block).sum().backward()
+(dx,) = torch.autograd.grad(tm.moe_block(leaf := x.clone().requires_grad_(), block).sum(), leaf)
+torch.save([dx, *(tm.moe_block(given, block) for given in (x, x.mT.contiguous().mT))], path)
 with forward_ad.dual_level(), pytest.raises(RuntimeError, match="moe_block has no gradient"):
     tm.moe_block(forward_ad.make_dual(x, x), block)
 x.untyped_storage().resize_(0)
@@ -44,8 +43,8 @@ def test_this_torch_has_them_all():
 def test_calls_work_without_them(device, tmp_path):
     command = [sys.executable, "-c", _PROGRAM, device, tmp_path / "y.pt"]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
-    want = tm.moe_block(make_inputs(device)[0], make_block(device))
-    assert_same(torch.load(tmp_path / "y.pt"), [want, want])
+    want = tm.moe_block(x := make_inputs(device)[0].requires_grad_(), make_block(device))
+    assert_same(torch.load(tmp_path / "y.pt"), [*torch.autograd.grad(want.sum(), x), want, want])
 
 
 @pytest.mark.parametrize(

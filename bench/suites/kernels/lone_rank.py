@@ -43,8 +43,8 @@ class LoneRank(Group[Tensor]):
     def refuse(self, answers: Tensor, ids: Tensor, message: str) -> Tensor:
         raise ValueError(message)
 
-    def tie(self, result: Tensor, *sources: Tensor) -> Tensor:
-        return result
+    def take(self, values: Tensor, places: Tensor, like: Tensor) -> Tensor:
+        raise NotImplementedError("a lone rank has no backward pass")
 
     def all_gather(self, rows: Tensor) -> Tensor:
         return self._swap(rows, len(rows) * (self.size - 1))

@@ -14,14 +14,14 @@ static_assert(gemm::sm80::kTile128x64.tokens <= kRoomAfterWeights);
 
 class Block {
  public:
-  Block(const Call& call, Runner& run)
+  Block(const Call& call, Runner& run, bool may_overlap)
       : call_(call),
         shared_(call.within("shared_")),
         run_(run),
         x_(call.array("x")),
         slots_{x_.shape[0], call.number("router_top_k")},
         has_shared_(shared_.optional_array("up_codes").shape),
-        overlaps_(has_shared_ && x_.shape[0] <= kMaxOverlappedTokens),
+        overlaps_(may_overlap && has_shared_ && x_.shape[0] <= kMaxOverlappedTokens),
         scratch_{run.scratch_from(0)} {}
 
   void run() {
@@ -41,6 +41,16 @@ class Block {
     LayerProblem experts = read_experts(call_);
     experts.in_block = overlaps_, experts.routed_tokens = choice.routed_tokens;
     run_layer(call_, run_, experts, tokens, free_scratch());
+  }
+
+  // All but the routed experts. y is the shared expert's.
+  void run_front() {
+    const Tokens tokens{x_, call_.array("y"), {}, call_.array("ids"), call_.array("weights")};
+    const Call router = call_.within("router_");
+    RouteProblem choice = read_router(router);
+    const Array gate = add_gate(choice, tokens.y);
+    run_router(run_, choice, router.array("weight"), tokens, free_scratch());
+    run_shared(tokens.y, gate, nullptr);
   }
 
  private:
@@ -99,6 +109,8 @@ class Block {
 
 }  // namespace
 
-void moe_block(const Call& call, Runner& run) { Block(call, run).run(); }
+void moe_block(const Call& call, Runner& run) { Block(call, run, true).run(); }
+
+void block_front(const Call& call, Runner& run) { Block(call, run, false).run_front(); }
 
 }  // namespace twinmoe::ops

@@ -40,7 +40,8 @@ void take_batches(const Call& call, LayerProblem& problem, const Batches& batche
   problem.batch_invariant = call.number("batch_invariant") != 0;
 }
 
-// `read_experts`, with `x_scales`, `dtype` and `_ops.layer.Hints`.
+}  // namespace
+
 LayerProblem read_layer(const Call& call) {
   LayerProblem problem = read_experts(call);
   const Array scales = call.optional_array("x_scales");
@@ -50,8 +51,6 @@ LayerProblem read_layer(const Call& call) {
   call.ignore({"dtype"});  // which y has
   return problem;
 }
-
-}  // namespace
 
 void run_layer(const Call& call, Runner& run, LayerProblem problem, const Tokens& tokens,
                int64_t scratch) {
@@ -71,26 +70,36 @@ void run_layer(const Call& call, Runner& run, LayerProblem problem, const Tokens
     problem.routing.weights = from(weights, first * top_k);
     run.layer(problem, scratch);
     if (problem.x_scales) problem.x_scales += pass * ceil_div(problem.hidden(), kLongGroup);
+    const auto skip = [&](void*& saved, int width) {
+      if (saved) saved = static_cast<uint16_t*>(saved) + pass * top_k * width;
+    };
+    skip(problem.preactivations, problem.up.stack * problem.up.rows);
+    skip(problem.lora.ranked, problem.lora.rank());
   }
 }
 
-RouteProblem read_router(const Call& call) {
+RouteProblem read_scoring(const Call& call) {
   RouteProblem problem{};
   problem.bias = call.optional_array("bias");
-  problem.selection_bias = call.optional_array("selection_bias");
   problem.expert_scales = call.optional_array("expert_scales");
-  problem.top_k = call.number("top_k");
-  problem.groups = call.number("num_groups");
-  problem.top_groups = call.number("top_groups");
   using enum Scoring;
   problem.scoring = call.choice<Scoring>(
       "scoring", {{"softmax", kSoftmax}, {"sigmoid", kSigmoid}, {"sqrt_softplus", kSqrtSoftplus}});
+  problem.renormalize = call.number("renormalize") != 0;
+  problem.scaling_factor = call.number<double>("scaling_factor");
+  return problem;
+}
+
+RouteProblem read_router(const Call& call) {
+  RouteProblem problem = read_scoring(call);
+  problem.selection_bias = call.optional_array("selection_bias");
+  problem.top_k = call.number("top_k");
+  problem.groups = call.number("num_groups");
+  problem.top_groups = call.number("top_groups");
   const Array table = call.optional_array("table");
   problem.table = table, problem.token_ids = call.optional_array("token_ids");
   problem.vocabulary = table.shape ? count_rows("router.table", table.shape[0]) : 0;
   problem.rate_by_max = call.choice<bool>("group_scoring", {{"max", true}, {"top2", false}});
-  problem.renormalize = call.number("renormalize") != 0;
-  problem.scaling_factor = call.number<double>("scaling_factor");
   return problem;
 }
 
@@ -125,18 +134,21 @@ LayerProblem read_experts(const Call& call) {
   return problem;
 }
 
-void moe(const Call& call, Runner& run) {
-  LayerProblem problem = read_layer(call);
+void read_expert_map(const Call& call, LayerProblem& problem) {
   if (const Array map = call.optional_array("expert_map"); map.shape) {
     Routing& routing = problem.routing;
     routing.map = map.as<int>(), routing.mapped_ids = count_rows("expert_map", map.shape[0]);
     problem.fill *= std::min(float(routing.experts) / routing.mapped_ids, 1.f);
   }
+}
+
+void moe(const Call& call, Runner& run) {
+  LayerProblem problem = read_layer(call);
+  read_expert_map(call, problem);
   run_layer(call, run, problem, Tokens::read(call));
 }
 
-void moe_batched(const Call& call, Runner& run) {
-  LayerProblem problem = read_layer(call);
+void run_batches(const Call& call, Runner& run, LayerProblem problem) {
   take_batches(call, problem, read_batches(call, "x", kMaxSortedRows));
   if (problem.tokens == 0) return;
   const Array weights = call.optional_array("weights");
@@ -148,6 +160,8 @@ void moe_batched(const Call& call, Runner& run) {
   problem.unknown_fill = !expected && !call.has("fill");
   run.layer(problem);
 }
+
+void moe_batched(const Call& call, Runner& run) { run_batches(call, run, read_layer(call)); }
 
 void grouped_matmul(const Call& call, Runner& run) {
   const int hidden = call.number("hidden_size"), intermediate = call.number("intermediate_size");

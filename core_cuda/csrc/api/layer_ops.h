@@ -15,7 +15,15 @@ struct Tokens {
   }
 };
 
+// `read_experts`, with `x_scales`, `dtype` and `_ops.layer.Hints`.
+LayerProblem read_layer(const Call& call);
+void read_expert_map(const Call& call, LayerProblem& problem);
+
 RouteProblem read_router(const Call& call);
+RouteProblem read_scoring(const Call& call);  // only what turns logits into routing weights
+
+// `moe_batched`, for a `problem` from `read_layer`.
+void run_batches(const Call& call, Runner& run, LayerProblem problem);
 
 // These fill in the tokens, which `problem` lacks, and run them in passes, on the scratch from byte
 // `scratch` on.

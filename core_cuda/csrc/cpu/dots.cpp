@@ -1,5 +1,7 @@
 #include "cpu/dots.h"
 
+#include <cstring>
+
 namespace twinmoe::cpu {
 namespace {
 
@@ -25,7 +27,35 @@ void dot_tile(const float* weights, const float* inputs, int length, float (*sum
   }
 }
 
+template <int Rows>
+void add_tile(const float* left, int left_stride, const float* right, int depth, int columns,
+              float* sums) {
+  using Pair = Floats[2];
+  Pair lanes[Rows];
+  for (int r = 0; r < Rows; ++r) memcpy(lanes[r], sums + r * columns, sizeof(Pair));
+  for (int k = 0; k < depth; ++k, right += columns) {
+    for (int r = 0; r < Rows; ++r) {
+      for (int i = 0; i < 2; ++i)
+        lanes[r][i] += left[r * left_stride + k] * reinterpret_cast<const Floats*>(right)[i];
+    }
+  }
+  for (int r = 0; r < Rows; ++r) memcpy(sums + r * columns, lanes[r], sizeof(Pair));
+}
+
 }  // namespace
+
+TWINMOE_CPU_CLONES void add_products(const float* left, int left_stride, const float* right,
+                                     int rows, int depth, int columns, float* sums) {
+  for (int row = 0; row < rows;) {
+    const bool many = row + 4 <= rows;
+    for (int column = 0; column < columns; column += kProductColumns) {
+      many ? add_tile<4>(left, left_stride, right + column, depth, columns, sums + column)
+           : add_tile<1>(left, left_stride, right + column, depth, columns, sums + column);
+    }
+    const int step = many ? 4 : 1;
+    row += step, left += step * left_stride, sums += step * columns;
+  }
+}
 
 TWINMOE_CPU_CLONES void dot_rows(const float* weights, const float* inputs, int tokens, int length,
                                  float (*sums)[kDotRows]) {

@@ -18,4 +18,10 @@ constexpr int kDotRows = 4;
 void dot_rows(const float* weights, const float* inputs, int tokens, int length,
               float (*sums)[kDotRows]);
 
+constexpr int kProductColumns = 2 * kVectorWidth;
+
+// sums += left x right. `right` and `sums` have `columns`, a multiple of kProductColumns.
+void add_products(const float* left, int left_stride, const float* right, int rows, int depth,
+                  int columns, float* sums);
+
 }  // namespace twinmoe::cpu

@@ -1,51 +1,19 @@
 // The layer's stages on the CPU.
-#include <vector>
-
+#include "cpu/group.h"
 #include "cpu/project.h"
-#include "cpu/scatter.h"
 #include "layer/stages.h"
 
 namespace twinmoe::cpu {
 namespace {
-
-void list_blocks(const Batches& batches, const Grouping& grouping) {
-  int blocks = 0;
-  batches.for_each([&](RowBlock batch) {
-    for (int done = 0; done < batch.count; done += kBlockRows) {
-      grouping.blocks[blocks++] = {batch.expert, batch.first + done,
-                                   std::min(kBlockRows, batch.count - done)};
-    }
-  });
-  *grouping.block_count = blocks;
-}
-
-void group(const Routing& routing, int slots, const Grouping& grouping) {
-  std::vector<int> counts(routing.experts);
-  for (int slot = 0; slot < slots; ++slot) grouping.slot_rows[slot] = routing.expert(slot);
-  place({grouping.slot_rows, size_t(slots)}, {routing.experts, 0, counts.data()});
-  for (int slot = 0; slot < slots; ++slot) {
-    const int row = grouping.slot_rows[slot];
-    if (row < 0) continue;
-    grouping.row_tokens[row] = slot / routing.top_k;
-    grouping.row_weights[row] = routing.weights.real(slot);
-  }
-  list_blocks({{counts.data(), Dtype::kInt32}, routing.experts, slots, /*ragged=*/true}, grouping);
-}
 
 struct Stages {
   const LayerProblem& problem;
   const layer::Workspace& workspace;
 
   void prepare() const {
-    const Routing& routing = problem.routing;
-    const Grouping& grouping = workspace.grouping;
-    if (problem.routed) {
-      group(routing, problem.slots(), grouping);
-    } else if (problem.batched()) {
-      list_blocks(problem.batches, grouping);
-      for (int row = 0; problem.weighted && row < problem.slots(); ++row)
-        grouping.row_weights[row] = routing.weights.real(row);
-    }
+    if (problem.routed) group(problem.routing, problem.slots(), kBlockRows, workspace.grouping);
+    if (problem.batched())
+      group(problem.batches, problem.routing.weights, kBlockRows, workspace.grouping);
   }
 
   void convert(gemm::Projection&) const {}

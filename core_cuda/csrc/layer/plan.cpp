@@ -120,6 +120,11 @@ class Planner {
     wait_ = std::min(wait_, Pdl::kForInputs);
   }
 
+  void run(const Steps& steps) {
+    append(plan(steps, device_));
+    wait_ = Pdl::kForInputs, just_grouped_ = false;
+  }
+
   void combine(const TokenSum& sum) { launches_.push_back(plan_layer_combine(sum, device_)); }
 
  private:
@@ -149,7 +154,8 @@ class Planner {
   bool in_smallest_tile() const { return workspace_.tiling.tile == gemm::sm90::kTile64x8; }
 
   bool gemms_sort() const {
-    return problem_.routed && in_smallest_tile() && problem_.slots() <= UnsortedSlots::kMaxSlots &&
+    return problem_.routed && !problem_.saves && in_smallest_tile() &&
+           problem_.slots() <= UnsortedSlots::kMaxSlots &&
            problem_.routing.experts <= UnsortedSlots::kMaxExperts;
   }
 

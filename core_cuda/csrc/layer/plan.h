@@ -9,6 +9,7 @@
 //   plan_gemm.cpp        a GEMM's pipeline and schedule
 //   plan_tokens.cpp      the grids of the kernels around the GEMMs
 //   plan_router.cpp      those of the router
+//   plan_steps.cpp       those of training and LoRA
 #pragma once
 
 #include <variant>
@@ -18,6 +19,7 @@
 #include "formats/quantizing.h"
 #include "gemm/launches.h"
 #include "layer/problem.h"
+#include "layer/steps.h"
 #include "router/launches.h"
 #include "tokens/launches.h"
 #include "tokens/scatter.h"
@@ -28,7 +30,8 @@ using Launch =
     std::variant<gemm::Sm90Launch, gemm::Sm80Launch, gpu::ClearLaunch, gpu::GroupLaunch,
                  gpu::ListBatchesLaunch, gpu::ReorderLaunch, gpu::ToFloat16Launch, gpu::RowsLaunch,
                  gpu::CombineLaunch, gpu::LogitsLaunch, gpu::StagedLogitsLaunch, gpu::TopKLaunch,
-                 gpu::ElementwiseLaunch, gpu::QuantizeLaunch>;
+                 gpu::ElementwiseLaunch, gpu::QuantizeLaunch, gemm::BackwardLaunch,
+                 gemm::FactorProductLaunch, gemm::FactorGradientLaunch, gpu::RowTasksLaunch>;
 using Plan = std::vector<Launch>;
 
 Plan plan(const LayerProblem& problem, const gpu::Device& device);
@@ -37,6 +40,7 @@ Plan plan(const TokenSum& problem, const gpu::Device& device);
 Plan plan(const RowProblem& problem, const gpu::Device& device);
 Plan plan(const ElementwiseProblem& problem, const gpu::Device& device);
 Plan plan(const QuantizeProblem& problem, const gpu::Device& device);
+Plan plan(const Steps& steps, const gpu::Device& device);
 
 std::vector<gpu::ScatterGrid> plan_scatter(const ScatterShape& shape, const gpu::Device& device);
 

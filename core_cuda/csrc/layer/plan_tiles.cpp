@@ -232,6 +232,7 @@ Tiling choose_tiling(const LayerProblem& problem, bool has_wgmma) {
                           int64_t{problem.slots()} * problem.hidden() * 2 <= kMaxPartialBytes;
   // A decode tile has too few outputs for an FP8 group.
   tiling.requantizes = problem.quantizing != Quantizing::kNone && problem.up.paired &&
+                       !problem.lora.rank() &&
                        !(tiling.tile.decode() && problem.quantizing == Quantizing::kFp8);
   return tiling;
 }

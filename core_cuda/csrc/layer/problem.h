@@ -5,6 +5,7 @@
 #include "formats/activation.h"
 #include "formats/packed.h"
 #include "formats/quantize_activations.h"
+#include "layer/lora.h"
 #include "tokens/batches.h"
 #include "tokens/routing.h"
 
@@ -47,6 +48,10 @@ struct LayerProblem {
   // then counts the tokens that the router has finished.
   bool in_block;
   const unsigned* routed_tokens;
+  // Whether each slot's values before the activation are stored, as training and LoRA need.
+  bool saves;
+  void* preactivations;
+  Lora lora;
 
   int slots() const { return tokens * routing.top_k; }
   int likely_slots() const { return std::ceil(slots() * fill); }

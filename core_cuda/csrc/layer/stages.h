@@ -11,6 +11,7 @@
 #include "common/errors.h"
 #include "formats/elementwise.h"
 #include "gemm/projection.h"
+#include "layer/training.h"
 #include "layer/workspace.h"
 #include "tokens/combine.h"
 #include "tokens/rows.h"
@@ -46,7 +47,7 @@ inline std::optional<Float16Rows> redirect_to_float16(const LayerProblem& proble
 //   convert(projection)  may point it at inputs of another type
 //   reorder(projection)  points it at a copy of each slot's inputs, in its expert's act-order
 //   project(projection)  a grouped GEMM
-//   run(problem)         an elementwise pass, or a pass over rows
+//   run(problem)         an elementwise pass, a pass over rows, or LoRA's steps
 //   combine(sum)         adds up each token's rows
 template <class Backend>
 class StageOrder {
@@ -170,6 +171,12 @@ class StageOrder {
   void activate(Projection up) {
     const int width = problem_.intermediate();
     const HalfRows activated = rows(workspace_.activated, width);
+    up.preactivations = problem_.preactivations, up.row_slots = workspace_.grouping.row_slots;
+    if (problem_.lora.up.rank()) {
+      up.output = nullptr;  // LoRA adds to the saved values, and then activates them
+    } else {
+      up.saved_limit = problem_.activation.limit;
+    }
     if (up.matrix.stack == 2) {
       project_x(up);
       up.matrix.part = 1;
@@ -178,6 +185,7 @@ class StageOrder {
     if (workspace_.tiling.requantizes) up.quantizing = problem_.quantizing;
     up.output_scale = down_scale();
     project_x(up);
+    if (problem_.lora.rank()) backend_.run(adapt_up(problem_, workspace_, blocks()));
     if (problem_.quantizing == up.quantizing) return;
     quantize<false>({activated, problem_.routing, workspace_.grouping.slot_rows}, activated,
                     problem_.slots(), width, down_scale());
@@ -195,6 +203,7 @@ class StageOrder {
                     .activation = {}};
     backend_.convert(down);
     backend_.project(down);
+    if (problem_.lora.down.rank()) backend_.run(adapt_down(problem_, workspace_, blocks()));
   }
 
   const LayerProblem& problem_;

@@ -9,6 +9,7 @@
 //   row_weights      [rows + a tile's tokens]        grouping              up or down GEMM
 //   row_factors      [rows]                          to_float16            the next GEMM
 //   slot_rows        [slots]                         grouping              combine
+//   row_slots        [rows]                          grouping              up GEMM, if it saves
 //   arrivals         [GEMMs][max_workers][warps]     stream-K              stream-K
 //   partials         [max_workers][2][tile]          stream-K              stream-K
 //   activated        [rows][intermediate]            up GEMM               down GEMM
@@ -85,6 +86,7 @@ struct Workspace : Scratch {
       grouping.row_weights = const_cast<float*>(weights.as<float>());
     take(row_factors, tiling.folds() ? rows : 0);
     take(grouping.slot_rows, routed_rows);
+    take(grouping.row_slots, problem.saves ? routed_rows : 0);
     take(arrivals, kMaxGemms * arrivals_per_gemm());
     take(partials, max_workers * worker_floats);
     take(activated, rows * problem.intermediate());

@@ -1,7 +1,7 @@
 """What a frontend supplies."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from twinmoe._expert_parallel.terms import Options, Terms, Tokens, state_terms
 from twinmoe._specs import Spec
@@ -11,7 +11,8 @@ from twinmoe._weights import Array, Experts
 class Group(Protocol[Array]):
     """The ranks of one call. Collectives act along axis 0.
 
-    The methods that have a body are right for ranks that run one program, and so raise alike.
+    The methods that have a body are right for ranks that run one program, and so raise alike, and
+    for arrays without gradients.
 
     Attributes:
         exact: whether the host reads the sizes of an `exchange`, which then gives just the rows
@@ -66,8 +67,25 @@ class Group(Protocol[Array]):
     def refuse(self, answers: Array, ids: Array, message: str) -> Array:
         """Raises ValueError once `answers` have arrived, in place of the result for `ids`."""
 
-    def tie(self, result: Array, *sources: Array) -> Array:
-        """Makes a gradient through `result` raise if `sources` want one, though they travelled."""
+    def detach(self, array: Array) -> Array:
+        """The same values, which take no gradient."""
+        return array
+
+    def tie(
+        self,
+        results: tuple[Array, ...],
+        sources: tuple[Array, ...],
+        pull: Any,
+        kept: tuple[Any, ...],
+    ) -> tuple[Array, ...]:
+        """For `results` that came from detached `sources`, and are returned as they are.
+
+        The sources' gradients are `pull(kept, *gradients of the results)`.
+        """
+        return results
+
+    def take(self, values: Array, places: Array, like: Array) -> Array:
+        """`values[places]`, with zeros where those are -1, in the dtype of `like`."""
 
     def all_gather(self, rows: Array) -> Array: ...
 

@@ -10,7 +10,7 @@ from twinmoe._expert_parallel.plan import Dispatched
 from twinmoe._expert_parallel.terms import FUSED, Options, Started, Terms, Tokens
 from twinmoe._functional import layer as _layer
 from twinmoe._specs import ACTIVATION_DTYPES, check_array, check_type
-from twinmoe._weights import Array, Block, Experts
+from twinmoe._weights import Array, Block, Experts, Lora
 
 
 def dispatch(
@@ -48,11 +48,21 @@ def combine(
 
 
 def _run(
-    call: Call[Array], group: Group[Array], options: Options, start: Callable[[], Started]
+    call: Call[Array],
+    group: Group[Array],
+    options: Options,
+    start: Callable[[], Started],
+    lora: Lora[Array] | None,
 ) -> Array:
     """`start` does all that is local, so that the other ranks hear if any of it is refused."""
+
+    def start_fused() -> Started:
+        if lora is not None:
+            raise ValueError("mode='fused' takes no lora; use another mode")
+        return start()
+
     if options.mode == FUSED:
-        return fused.run(call, group, options, start)
+        return fused.run(call, group, options, start_fused)
     local: list[Started] = []
 
     def state() -> Terms:
@@ -68,11 +78,19 @@ def _run(
         if sent.counts is None:
             assert sent.ids is not None
             outputs = _layer.moe(
-                call, sent.x, experts, sent.ids, sent.weights, *settings, hints=hints
+                call, sent.x, experts, sent.ids, sent.weights, *settings, hints=hints, lora=lora
             )
         else:
             outputs = _layer.moe_batched(
-                call, sent.x, experts, sent.counts, *settings, sent.weights, None, hints=hints
+                call,
+                sent.x,
+                experts,
+                sent.counts,
+                *settings,
+                sent.weights,
+                None,
+                hints=hints,
+                lora=lora,
             )
     except Exception:
         plan.answer_nans(call, group, sent)
@@ -91,13 +109,14 @@ def moe(
     weights: Array,
     padding: Array | None,
     options: Options,
+    lora: Lora[Array] | None = None,
 ) -> Array:
     tokens = Tokens(x, ids, weights, padding)
 
     def start() -> Started:
         return Started(tokens, experts, group.state_terms(tokens, experts, options), None)
 
-    return _run(call, group, options, start)
+    return _run(call, group, options, start, lora)
 
 
 def block_options(
@@ -128,15 +147,17 @@ def moe_block(
     padding: Array | None,
     options: Options,
     token_ids: Array | None = None,
+    lora: Lora[Array] | None = None,
 ) -> Array:
     def start() -> Started:
         _layer.check_block(block, group.size)
         if group.records():  # torch.compile would not let us catch the router's error
             spec = group.describe({"x": x})["x"]
             check_array("x", spec, ("T", block.experts.hidden_size), ACTIVATION_DTYPES)
-        tokens = Tokens(x, *_layer.route(call, x, block.router, token_ids), padding)
+        settings = options.activations, options.batch_invariant, token_ids
+        ids, weights, shared = _layer.begin_block(call, x, block, *settings)
+        tokens = Tokens(x, ids, weights, padding)
         terms = group.state_terms(tokens, block.experts, options)
-        shared = _layer.run_shared(call, x, block, options.activations, options.batch_invariant)
         return Started(tokens, block.experts, terms, shared)
 
-    return _run(call, group, options, start)
+    return _run(call, group, options, start, lora)

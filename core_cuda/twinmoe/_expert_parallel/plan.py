@@ -11,10 +11,10 @@ from typing import Any, Generic
 
 from twinmoe import _ops
 from twinmoe._declare import Call
+from twinmoe._expert_parallel.gradients import Answering, Sending, send_back, sum_by_sender
 from twinmoe._expert_parallel.group import Group, split_rank
 from twinmoe._expert_parallel.terms import EXCESS, Terms, Tokens
 from twinmoe._functional.layer import find_recipe
-from twinmoe._ops.exchange import most_trips
 from twinmoe._weights import STATIC, Array, Experts
 
 
@@ -78,7 +78,7 @@ def send(
     try:
         message, answer_rows, counts = call(
             _ops.pack_tokens,
-            (x, ids, weights, padding, input_scales, *seat),
+            (group.detach(x), ids, group.detach(weights), padding, input_scales, *seat),
             (*shared, capacity, recipe, ragged, per_slot, merge_repeats, *stated),
         )
     except Exception:
@@ -98,13 +98,18 @@ def send(
         (message, unjudged, None if keep_global_scale else input_scales, *seat),
         (*shared, *layout, recipe, terms.hidden_size, terms.dtype),
     )
+    batch_rows = places if batched else None
+    if not excess:
+        pull = Sending(call, group, terms.num_experts, per_slot, merge_repeats)
+        kept = answer_rows, batch_rows, sizes, ids, group.detach(tokens.weights)
+        x, weights = group.tie((x, weights), (tokens.x, tokens.weights), pull, kept)
     return Dispatched(
-        x=group.tie(x, tokens.x, tokens.weights),
+        x=x,
         weights=weights,
         counts=counts if batched else None,
         ids=None if batched else places,
         _answer_rows=answer_rows,
-        _batch_rows=places if batched else None,
+        _batch_rows=batch_rows,
         _failed=failed,
         _sizes=sizes,
         _unsent_ids=tokens.ids if excess else None,
@@ -120,22 +125,15 @@ def answer(
     addend: Array | None,
     padding: Array | None,
 ) -> Array:
-    rows, per_slot = dispatched._answer_rows, dispatched._per_slot
-    if (batch_rows := dispatched._batch_rows) is not None:
-        flat = outputs.reshape(-1, outputs.shape[2])
-        summed = batch_rows.reshape(-1, 1) if per_slot else batch_rows
-        # An owner reads only the answers it expects, but per slot those include merged repeats.
-        (outputs,) = call(_ops.sum_rows, (flat, summed, None, None, None, None), (not per_slot,))
-    if dispatched._sizes is None:
-        answers = group.all_to_all(outputs)
-    else:
-        each = most_trips(rows.shape[1], group.size, per_slot)
-        answers = group.exchange(outputs, dispatched._sizes.T, rows.shape[0] * each)
+    rows, sizes, per_slot = dispatched._answer_rows, dispatched._sizes, dispatched._per_slot
+    outputs = sum_by_sender(call, outputs, dispatched._batch_rows, per_slot)
+    answers = send_back(group, group.detach(outputs), rows, sizes, per_slot)
     if dispatched._unsent_ids is not None:
         return group.refuse(answers, dispatched._unsent_ids, EXCESS)
+    (answers,) = group.tie((answers,), (outputs,), Answering(group, outputs.shape[0]), (sizes,))
     (y,) = call(_ops.sum_rows, (answers, rows, None, addend, padding, dispatched._failed), (False,))
     group.confirm()
-    return group.tie(y, outputs)
+    return y
 
 
 def answer_nans(call: Call[Array], group: Group[Array], dispatched: Dispatched[Any]) -> None:

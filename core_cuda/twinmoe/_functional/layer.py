@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from twinmoe import _ops
-from twinmoe._declare import Call, Option
+from twinmoe._declare import Call, Op, Option
 from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_type
-from twinmoe._weights import Array, Block, Experts, MixedExperts, Router, Weight
+from twinmoe._weights import Array, Block, Experts, Lora, MixedExperts, Router, Weight
 from twinmoe._weights.formats import ceil_div
-from twinmoe._weights.mixed import list_parts
+from twinmoe._weights.mixed import list_parts, take_part
 
 Arguments = tuple[tuple[Array | None, ...], tuple[Option, ...]]
 # Those of `_ops.layer.Hints`, in a plain tuple, which is quicker to unpack.
@@ -101,17 +101,21 @@ def moe(
     x_scales: Array | None = None,
     dtype: str | None = None,
     hints: Hints = NO_HINTS,
+    lora: Lora[Array] | None = None,
 ) -> Array:
     if ids is None or weights is None:
         raise TypeError("ids and weights must be arrays, not None")
     if isinstance(experts, MixedExperts) and expert_map is None:
         same = ids, weights, activations, batch_invariant
-        for part, own in list_parts(experts):
-            addend = moe(call, x, part, *same, addend, own, x_scales, dtype, hints)
+        for part in list_parts(experts):
+            own: Any = part.expert_map, x_scales, dtype, hints, lora and take_part(lora, part)
+            addend = moe(call, x, part.experts, *same, addend, *own)
         assert addend is not None
         return addend
     arrays, options = expert_arguments(experts, activations, batch_invariant)
     operands = x, x_scales, ids, weights, addend, expert_map, *arrays
+    if lora is not None:
+        return _adapt(call, _ops.moe_forward, operands, (*options, dtype, *hints), lora)
     return call(_ops.moe, operands, (*options, dtype, *hints))[0]
 
 
@@ -127,10 +131,25 @@ def moe_batched(
     x_scales: Array | None = None,
     dtype: str | None = None,
     hints: Hints = NO_HINTS,
+    lora: Lora[Array] | None = None,
 ) -> Array:
     arrays, options = expert_arguments(experts, activations, batch_invariant)
     operands = x, x_scales, counts, weights, *arrays
-    return call(_ops.moe_batched, operands, (*options, dtype, *hints, expected_count))[0]
+    options = *options, dtype, *hints, expected_count
+    if lora is not None:
+        return _adapt(call, _ops.moe_batched_forward, operands, options, lora)
+    return call(_ops.moe_batched, operands, options)[0]
+
+
+def _adapt(
+    call: Call[Array],
+    op: Op,
+    operands: tuple[Array | None, ...],
+    options: tuple[Option, ...],
+    lora: Lora[Array],
+) -> Array:
+    check_type("lora", lora, Lora)
+    return call(op, (*operands, *lora.arrays()), (*options, lora.scale))[0]
 
 
 def _shared_arguments(
@@ -140,25 +159,25 @@ def _shared_arguments(
     return expert_arguments(shared, activations if quantized else None, batch_invariant)
 
 
-def run_shared(
-    call: Call[Array], x: Array, block: Block[Array], activations: str | None, batch_invariant: bool
-) -> Array | None:
-    """For ranks, whose ops add it themselves: each compiler would round a sum its own way."""
+def begin_block(
+    call: Call[Array],
+    x: Array,
+    block: Block[Array],
+    activations: str | None,
+    batch_invariant: bool,
+    token_ids: Array | None,
+) -> tuple[Array, Array, Array | None]:
+    """The routing, and any shared expert's output, which is for a later op to add.
+
+    Each compiler would round a sum its own way.
+    """
     if block.shared is None:
-        return None
-    shared = _shared_arguments(block.shared, activations, batch_invariant)
-    return run_gated(call, x, block.shared_gate, shared)
-
-
-def run_gated(call: Call[Array], x: Array, gate: Array | None, expert: Arguments[Array]) -> Array:
-    """One expert on every token, weighted as by `Block.shared_gate`."""
-    routing: tuple[Array | None, Array | None] = None, None
-    if gate is not None:
-        router = Router(weight=gate, top_k=1, scoring="sigmoid", renormalize=False)
-        routing = route(call, x, router)
-    arrays, options = expert
-    operands = x, None, *routing, None, None, *arrays
-    return call(_ops.moe, operands, (*options, None, *NO_HINTS))[0]
+        return *route(call, x, block.router, token_ids), None
+    router, router_options = router_arguments(block.router, token_ids)
+    shared, options = _shared_arguments(block.shared, activations, batch_invariant)
+    operands = x, *router, *shared, block.shared_gate
+    ids, weights, y = call(_ops.block_front, operands, (*router_options, *options))
+    return ids, weights, y
 
 
 def moe_block(
@@ -168,12 +187,14 @@ def moe_block(
     activations: str | None,
     batch_invariant: bool,
     token_ids: Array | None = None,
+    lora: Lora[Array] | None = None,
 ) -> Array:
     check_block(block)
-    if isinstance(block.experts, MixedExperts):
-        routing = route(call, x, block.router, token_ids)
-        addend = run_shared(call, x, block, activations, batch_invariant)
-        return moe(call, x, block.experts, *routing, activations, batch_invariant, addend)
+    if lora is not None or isinstance(block.experts, MixedExperts):
+        ids, weights, addend = begin_block(call, x, block, activations, batch_invariant, token_ids)
+        return moe(
+            call, x, block.experts, ids, weights, activations, batch_invariant, addend, lora=lora
+        )
     router, router_options = router_arguments(block.router, token_ids)
     arrays, options = expert_arguments(block.experts, activations, batch_invariant)
     shared, shared_options = (

@@ -78,17 +78,23 @@ def route(x: Spec, arrays: RouterArrays, options: RouterOptions) -> tuple[Spec, 
     return Spec(shape, "int32"), Spec(shape, "float32")
 
 
-@declare(
-    results=("y",),
-    mapped=("x", "router_token_ids"),
-    labels={
-        **{f"router_{name}": label for name, label in _ROUTER_LABELS.items()},
-        **EXPERT_LABELS,
-        **{f"shared_{name}": "block.shared" for name in ExpertArrays._fields},
-        **{f"shared_{name}": f"block.shared's {name}" for name in ExpertOptions._fields},
-        "shared_gate": "block.shared_gate",
-    },
-)
+_BLOCK_LABELS = {
+    **{f"router_{name}": label for name, label in _ROUTER_LABELS.items()},
+    **EXPERT_LABELS,
+    **{f"shared_{name}": "block.shared" for name in ExpertArrays._fields},
+    **{f"shared_{name}": f"block.shared's {name}" for name in ExpertOptions._fields},
+    "shared_gate": "block.shared_gate",
+}
+
+
+def _check_shared(x: Spec, arrays: ExpertArrays, gate: Spec | None, options: ExpertOptions) -> None:
+    check_range("the number of shared experts", check_experts(arrays, options), 1, 1)
+    check_array("x", x, ("T", options.hidden_size), ACTIVATION_DTYPES)
+    if gate is not None:
+        check_array("block.shared_gate", gate, (1, options.hidden_size), FLOAT_DTYPES)
+
+
+@declare(results=("y",), mapped=("x", "router_token_ids"), labels=_BLOCK_LABELS)
 def moe_block(
     x: Spec,
     router_arrays: RouterArrays,
@@ -107,12 +113,25 @@ def moe_block(
     routed = check_experts(arrays, options)
     check_array("router.weight", router_arrays.weight, (routed, options.hidden_size), FLOAT_DTYPES)
     if shared_arrays is not None:
-        check_range(
-            "the number of shared experts", check_experts(shared_arrays, shared_options), 1, 1
-        )
-        check_array("x", x, ("T", shared_options.hidden_size), ACTIVATION_DTYPES)
-    if shared_gate is not None:
-        if shared_arrays is None:
-            raise ValueError("shared_gate needs a shared expert")
-        check_array("block.shared_gate", shared_gate, (1, options.hidden_size), FLOAT_DTYPES)
+        _check_shared(x, shared_arrays, shared_gate, shared_options)
+    elif shared_gate is not None:
+        raise ValueError("shared_gate needs a shared expert")
     return (x,)
+
+
+@declare(results=("ids", "weights", "y"), mapped=("x", "router_token_ids"), labels=_BLOCK_LABELS)
+def block_front(
+    x: Spec,
+    router_arrays: RouterArrays,
+    shared_arrays: ExpertArrays,
+    shared_gate: Spec | None,
+    router_options: RouterOptions,
+    shared_options: ExpertOptions,
+) -> tuple[Spec, ...]:
+    """`route`, and the shared expert's output, for a block whose routed experts take other ops.
+
+    As one op it has one gradient for x. A framework then adds only two, which all round alike.
+    """
+    routing = route.rule(x, *router_arrays, *router_options)
+    _check_shared(x, shared_arrays, shared_gate, shared_options)
+    return *routing, x

@@ -190,8 +190,44 @@ class Block(Generic[Array]):
     shared_gate: Array | None = field(default=None, repr=False)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lora(Generic[Array]):
+    """Low-rank adapters on routed experts: a projection's weight W counts as W + scale * B @ A.
+
+    Any projection may have none, and each may have its own rank r, up to 256. All arrays share one
+    dtype: bfloat16, float16 or float32.
+
+    Attributes:
+        gate_a, up_a: [E, r, H].
+        gate_b, up_b: [E, I, r].
+        down_a: [E, r, I].
+        down_b: [E, H, r].
+        scale: peft's `lora_alpha / r`.
+    """
+
+    gate_a: Array | None = field(default=None, repr=False)
+    gate_b: Array | None = field(default=None, repr=False)
+    up_a: Array | None = field(default=None, repr=False)
+    up_b: Array | None = field(default=None, repr=False)
+    down_a: Array | None = field(default=None, repr=False)
+    down_b: Array | None = field(default=None, repr=False)
+    scale: float = field(default=1.0, metadata=STATIC)
+
+    def arrays(self) -> tuple[Array | None, ...]:
+        return self.gate_a, self.gate_b, self.up_a, self.up_b, self.down_a, self.down_b
+
+
 PACKED_ARRAYS = "codes", "scales", "zeros", "global_scales", "bias", "order"
-PYTREES: tuple[type, ...] = (Packed, Experts, MixedExperts, Weight, TensorShards, Router, Block)
+PYTREES: tuple[type, ...] = (
+    Packed,
+    Experts,
+    MixedExperts,
+    Weight,
+    TensorShards,
+    Router,
+    Block,
+    Lora,
+)
 
 
 def tree_fields(pytree: type) -> tuple[list[str], list[str]]:

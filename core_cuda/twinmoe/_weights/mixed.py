@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from twinmoe._specs import Spec
-from twinmoe._weights import IDENTITY_WORDS, Array, Block, Experts, MixedExperts
-from twinmoe._weights.trees import map_arrays
+from twinmoe._specs import Spec, check_type
+from twinmoe._weights import IDENTITY_WORDS, Array, Block, Experts, Lora, MixedExperts
+from twinmoe._weights.trees import map_arrays, map_named
 
 
 class Part(NamedTuple):
@@ -66,6 +66,20 @@ def list_parts(mixed: MixedExperts[Any]) -> list[Part]:
             if getattr(part, name) != getattr(mixed, name):
                 raise ValueError(f"the {name} of experts in mixed formats cannot be replaced")
     return list(map(Part, open_parts(mixed)._parts, mixed._maps))
+
+
+def take_part(lora: Lora[Any], part: Part) -> Lora[Any]:
+    """The adapters of a part's experts, from those of the layer's."""
+    check_type("lora", lora, Lora)
+    ids = part.expert_map.argsort()[-part.experts.num_experts :]
+
+    def take(name: str, array: Any) -> Any:
+        if (count := len(array)) != len(part.expert_map):
+            raise ValueError(f"lora.{name} must hold {len(part.expert_map)} experts, not {count}")
+        return array[ids]
+
+    taken: Lora[Any] = map_named(take, lora)
+    return taken
 
 
 def list_ids(expert_map: NDArray[Any], count: int) -> list[int]:

@@ -7,7 +7,7 @@ import jax
 from twinmoe import _expert_parallel as _parallel
 from twinmoe._expert_parallel import Dispatched, FusedBuffer
 from twinmoe._functional import layer as _layer
-from twinmoe._weights import Block, Experts, Router, Weight
+from twinmoe._weights import Block, Experts, Lora, Router, Weight
 from twinmoe._weights import TensorShards as _TensorShards
 from twinmoe._weights import quantizing as _quantizing
 from twinmoe._weights import unpacking as _unpacking
@@ -33,6 +33,7 @@ __all__ = [
     "Dispatched",
     "Experts",
     "FusedBuffer",
+    "Lora",
     "QuantizedMatrix",
     "Router",
     "Weight",
@@ -92,6 +93,7 @@ def moe(
     expert_map: jax.Array | None = None,
     x_scales: jax.Array | None = None,
     dtype: jax.typing.DTypeLike | None = None,
+    lora: Lora[jax.Array] | None = None,
 ) -> jax.Array:
     """Returns the weighted sum of each token's experts, in the shape and dtype of x.
 
@@ -106,6 +108,7 @@ def moe(
         expert_map: int32 [all experts], each id's index in `experts`, or -1 if it is absent.
         x_scales: float32 [T, H / 128], for an `x` that arrives in float8_e4m3fn.
         dtype: of the result for such an `x`. The default is bfloat16.
+        lora: low-rank adapters, one for each of `experts`.
     """
     name = None if dtype is None else _arguments.dtype_name(dtype)
 
@@ -113,10 +116,11 @@ def moe(
         ids, weights, x_scales = tokens
         options = activations, batch_invariant, None, expert_map, x_scales, name
         layer = _jit_if_mixed(_layer.moe, experts, x=x, ids=ids, weights=weights)
-        return layer(_call, x, experts, ids, weights, *options)
+        return layer(_call, x, experts, ids, weights, *options, _layer.NO_HINTS, lora)
 
     tokens = x, ids, weights, x_scales
     if isinstance(experts, _TensorShards):
+        _tensor_parallel.refuse_lora(lora)
         return _tensor_parallel.sum_channels(run, (experts,), tokens, batch_invariant)
     return run(experts, *tokens)
 
@@ -132,6 +136,7 @@ def moe_batched(
     expected_count: float | None = None,
     x_scales: jax.Array | None = None,
     dtype: jax.typing.DTypeLike | None = None,
+    lora: Lora[jax.Array] | None = None,
 ) -> jax.Array:
     """Runs each expert on the first `counts` of its rows. The other rows' outputs are unspecified.
 
@@ -144,7 +149,7 @@ def moe_batched(
     """
     options = activations, batch_invariant, weights, expected_count, x_scales
     name = None if dtype is None else _arguments.dtype_name(dtype)
-    return _layer.moe_batched(_call, x, experts, counts, *options, name)
+    return _layer.moe_batched(_call, x, experts, counts, *options, name, _layer.NO_HINTS, lora)
 
 
 def moe_block(
@@ -160,6 +165,7 @@ def moe_block(
     max_tokens: int | None = None,
     padding: jax.Array | None = None,
     buffer: FusedBuffer | None = None,
+    lora: Lora[jax.Array] | None = None,
 ) -> jax.Array:
     """The router, the routed experts and the shared expert. Arguments are as in `route` and `moe`.
 
@@ -175,11 +181,12 @@ def moe_block(
         if options is None:
             experts = getattr(block, "experts", None)
             layer = _jit_if_mixed(_layer.moe_block, experts, x=x, token_ids=token_ids)
-            return layer(_call, x, block, activations, batch_invariant, token_ids)
+            return layer(_call, x, block, activations, batch_invariant, token_ids, lora)
         ranks = _group.Group(group)
-        return _parallel.moe_block(_call, ranks, x, block, padding, options, token_ids)
+        return _parallel.moe_block(_call, ranks, x, block, padding, options, token_ids, lora)
 
     if isinstance(getattr(block, "experts", None), _TensorShards):
+        _tensor_parallel.refuse_lora(lora)
         return _tensor_parallel.sum_block(run, block, (x, padding, token_ids), batch_invariant)
     return run(block, x, padding, token_ids)
 

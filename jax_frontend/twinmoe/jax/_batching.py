@@ -8,8 +8,9 @@ from twinmoe.jax._kernel import Operands, Results
 
 
 def batchable(
-    function: Callable[[Operands], Results], mapped: Set[str]
+    function: Callable[[Operands], Results], mapped: Set[str], sums: bool = False
 ) -> Callable[[Operands], Results]:
+    """If it `sums` over the rows, each entry needs its own sum, and so a call of its own."""
     run = jax.custom_batching.custom_vmap(function)
 
     def fold(size: int, batched: Set[str], arrays: Operands) -> Results:
@@ -26,7 +27,7 @@ def batchable(
         size: int, flags: list[dict[str, bool]], arrays: Operands
     ) -> tuple[Results, tuple[bool, ...]]:
         batched = {name: arrays[name] for name, flag in flags[0].items() if flag}
-        if batched.keys() <= mapped:
+        if batched.keys() <= mapped and not sums:
             results = fold(size, batched.keys(), arrays)
         elif size == 1:  # as a device's tensor shard is. A loop would copy the weights.
             only = {name: jnp.squeeze(array, 0) for name, array in batched.items()}

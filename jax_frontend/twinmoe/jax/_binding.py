@@ -1,17 +1,20 @@
 """Binds every declared op, under each of JAX's transformations."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn
+from typing import Any
 
 import jax
 from twinmoe import _ops  # noqa: F401  (fills OPS
 from twinmoe._declare import OPS, Op, Option
 from twinmoe._expert_parallel import Dispatched, FusedBuffer
+from twinmoe._ops.training import LORA_OPERANDS, NOTHING
 from twinmoe._weights import PYTREES, tree_fields
 from twinmoe._weights.matrices import QuantizedMatrix
 from twinmoe.jax import _ffi
 from twinmoe.jax._arguments import read_operands, read_options
 from twinmoe.jax._batching import batchable
+from twinmoe.jax._gradients import differentiate
 from twinmoe.jax._kernel import Kernel, Operands, Results
 from twinmoe.jax._sharded_experts import list_expert_operands, run_on_ranks
 from twinmoe.jax._sharding import run_sharded
@@ -31,31 +34,48 @@ def _check_traced(op: Op, options: tuple[Option, ...], arrays: Operands) -> None
     op.rule(*_ffi.specs(op, arrays), *options)  # before sharding, so that errors give whole shapes
 
 
-def _trace(op: Op, options: tuple[Option, ...], arrays: Operands) -> Results:
-    _check_traced(op, options, arrays)
-    mapped = frozenset(op.mapped).intersection(arrays)
-    weights = [name for name in arrays if op.converts or name not in mapped]
+class _Live:
+    """An op's results, less the sums that it was not asked for, which have no place on a mesh."""
+
+    def __init__(self, op: Op, options: tuple[Option, ...], arrays: Operands) -> None:
+        specs = op.rule(*_ffi.specs(op, arrays), *options)
+        sums = [name in op.summed for name in op.results]
+        self._absent = [
+            summed and spec == NOTHING for summed, spec in zip(sums, specs, strict=True)
+        ]
+        self.summed = self._drop(sums)
+
+    def _drop(self, each: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(item for item, absent in zip(each, self._absent, strict=True) if not absent)
+
+    def only(self, run: Callable[..., Results]) -> Callable[..., Results]:
+        return lambda *arguments: self._drop(run(*arguments))
+
+    def restore(self, results: Results) -> Results:
+        rest = iter(results)
+        return tuple(jax.numpy.zeros(*NOTHING) if absent else next(rest) for absent in self._absent)
+
+
+def _run(op: Op, options: tuple[Option, ...], arrays: Operands) -> Results:
+    if op.meets_ranks:
+        return _ffi.run(op, options, arrays)
+    mapped, live = frozenset(op.mapped).intersection(arrays), _Live(op, options, arrays)
+    # LoRA is small enough to be gathered, as under FSDP.
+    weights = [n for n in arrays if (op.converts or n not in mapped) and n not in LORA_OPERANDS]
     kernel = Kernel(
-        run=batchable(partial(_ffi.run, op, options), mapped),
+        run=batchable(live.only(partial(_ffi.run, op, options)), mapped, any(live.summed)),
         axes={name: (0,) if name in mapped else () for name in op.operands if name in arrays},
         weights={name: op.label(name) for name in weights},
         experts=list_expert_operands(op, arrays),
-        run_on_ranks=partial(run_on_ranks, op, options),
+        run_on_ranks=live.only(partial(run_on_ranks, op, options)),
+        summed=live.summed,
     )
+    return live.restore(run_sharded(kernel, arrays))
 
-    def refuse_gradient(*_: object) -> NoReturn:
-        raise NotImplementedError(
-            f"twinmoe's {op.name} has no gradient; pass its inputs through jax.lax.stop_gradient"
-        )
 
-    # JAX calls the rule only if an operand depends on what is being differentiated.
-    run = jax.custom_jvp(
-        lambda arrays: (
-            _ffi.run(op, options, arrays) if op.meets_ranks else run_sharded(kernel, arrays)
-        )
-    )
-    run.defjvp(refuse_gradient)
-    return run(arrays)
+def _trace(op: Op, options: tuple[Option, ...], arrays: Operands) -> Results:
+    _check_traced(op, options, arrays)
+    return differentiate(call, op, options, partial(_run, op, options), arrays)
 
 
 def _compile(op: Op) -> jax.stages.Wrapped:

@@ -3,7 +3,7 @@
 import jax
 from twinmoe import _expert_parallel
 from twinmoe._expert_parallel import Dispatched, FusedBuffer, Options
-from twinmoe._weights import Experts
+from twinmoe._weights import Experts, Lora
 from twinmoe.jax._binding import call
 from twinmoe.jax._group import Group, GroupName
 
@@ -21,6 +21,7 @@ def expert_parallel_moe(
     max_tokens: int | None = None,
     padding: jax.Array | None = None,
     buffer: FusedBuffer | None = None,
+    lora: Lora[jax.Array] | None = None,
 ) -> jax.Array:
     """`moe` for this rank's tokens, over the experts of all ranks. Every rank must call it.
 
@@ -34,9 +35,12 @@ def expert_parallel_moe(
         padding: bool [T], the tokens to leave out.
         buffer: from `fused_buffer`, for "fused". Its `max_tokens` is then the default, so
             give a smaller one where it is far too large.
+        lora: the adapters of this rank's experts. Not for "fused".
     """
     options = Options(mode, activations, batch_invariant, max_tokens, buffer)
-    return _expert_parallel.moe(call, Group(group), x, experts, ids, weights, padding, options)
+    return _expert_parallel.moe(
+        call, Group(group), x, experts, ids, weights, padding, options, lora
+    )
 
 
 def dispatch(

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from twinmoe import _expert_parallel
 from twinmoe._expert_parallel import Terms, compare
+from twinmoe.jax import _gradients
 from twinmoe.jax._arguments import describe_all
 
 GroupName = str | tuple[str, ...] | None
@@ -47,6 +48,7 @@ class Group(_expert_parallel.Group[jax.Array]):
 
     exact = False
     describe = staticmethod(describe_all)
+    tie = staticmethod(_gradients.tie)
 
     def __init__(self, name: GroupName) -> None:
         self.axes: Any = name if isinstance(name, tuple) else (name,)
@@ -83,8 +85,11 @@ class Group(_expert_parallel.Group[jax.Array]):
     def refuse(self, answers: jax.Array, ids: jax.Array, message: str) -> NoReturn:
         raise ValueError(message)
 
-    def tie(self, result: jax.Array, *sources: jax.Array) -> jax.Array:
-        return result  # JAX asked for the gradient of the op that packed them
+    def detach(self, array: jax.Array) -> jax.Array:
+        return jax.lax.stop_gradient(array)
+
+    def take(self, values: jax.Array, places: jax.Array, like: jax.Array) -> jax.Array:
+        return jnp.pad(values, (0, 1))[places].astype(like.dtype)
 
     def all_gather(self, rows: jax.Array) -> jax.Array:
         gathered: jax.Array = jax.lax.all_gather(rows, self.axes, tiled=True) if rows.size else rows

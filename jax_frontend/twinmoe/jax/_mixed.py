@@ -11,7 +11,7 @@ from twinmoe.jax._arguments import describe_all
 Layer = Callable[..., jax.Array]
 
 _COMPILED: dict[Layer, Layer] = {
-    _layer.moe: jax.jit(_layer.moe, static_argnums=(0, 5, 6, 10)),
+    _layer.moe: jax.jit(_layer.moe, static_argnums=(0, 5, 6, 10, 11)),
     _layer.moe_block: jax.jit(_layer.moe_block, static_argnums=(0, 3, 4)),
 }
 

@@ -16,7 +16,7 @@ from twinmoe._functional.layer import flatten_per_token
 from twinmoe._functional.replay import flatten_ids
 from twinmoe._interrupts import run_to_the_end
 from twinmoe._specs import Spec, check_type
-from twinmoe._weights import Block, TensorShards, Weight
+from twinmoe._weights import Block, Lora, TensorShards, Weight
 from twinmoe._weights import identity as _identity
 from twinmoe._weights import requantizing as _requantizing
 from twinmoe._weights import state as _state
@@ -166,6 +166,7 @@ class MoeBlock(PackedModule):
     """
 
     activations: str | None = None  # for the calls that give none
+    _lora_scale: float | None = None
     recording = False
     recorded: Recorded
 
@@ -191,6 +192,21 @@ class MoeBlock(PackedModule):
         block: Block[jax.Array] = self._tree()
         return block
 
+    @property
+    def lora(self) -> Lora[jax.Array] | None:
+        """The module's own adapters, for the calls that give none."""
+        if self._lora_scale is None:
+            return None
+        arrays = {name: param.get_value() for name, param in self.adapters.items()}
+        return Lora(**arrays, scale=self._lora_scale)
+
+    def set_lora(self, lora: Lora[jax.Array] | None) -> None:
+        """Makes its arrays the `nnx.LoRAParam`s `adapters.gate_a` and so on."""
+        if lora is not None:
+            check_type("lora", lora, Lora)
+        self.adapters = nnx.Dict({name: nnx.LoRAParam(a) for name, a in by_name(lora).items()})
+        self._lora_scale = None if lora is None else lora.scale
+
     def __call__(
         self,
         x: jax.Array,
@@ -200,6 +216,7 @@ class MoeBlock(PackedModule):
         token_ids: jax.Array | None = None,
         ids: jax.Array | None = None,
         padding: jax.Array | None = None,
+        lora: Lora[jax.Array] | None = None,
     ) -> jax.Array:
         """As `moe_block`, with `x` [..., H], `token_ids` and `padding` [...] and `ids` [..., k]."""
         rows, block, token_ids = _rows(x), self.block, _flatten("token_ids", token_ids, x)
@@ -220,7 +237,7 @@ class MoeBlock(PackedModule):
         tokens = rows, _flatten("padding", padding, x), token_ids
         settings = _Settings(self._group, activations, batch_invariant, *self._options)
         run: Any = _run_block if self._mesh is None else partial(_run_block_over_mesh, self._mesh)
-        y: jax.Array = run(settings, block, *tokens)
+        y: jax.Array = run(settings, block, self.lora if lora is None else lora, *tokens)
         return y.reshape(x.shape)
 
     def requantize(
@@ -244,14 +261,20 @@ class MoeBlock(PackedModule):
         self._replace({f"experts.{name}": array for name, array in by_name(new).items()})
 
 
-def _run_block(settings: _Settings, block: Any, x: Any, padding: Any, token_ids: Any) -> jax.Array:
-    return moe_block(x, block, token_ids=token_ids, padding=padding, **settings._asdict())
+def _run_block(
+    settings: _Settings, block: Any, lora: Any, x: Any, padding: Any, token_ids: Any
+) -> jax.Array:
+    return moe_block(
+        x, block, token_ids=token_ids, padding=padding, lora=lora, **settings._asdict()
+    )
 
 
 @partial(jax.jit, static_argnums=(0, 1))  # or an eager shard_map would compile on every call
-def _run_block_over_mesh(mesh: Any, settings: _Settings, block: Any, *tokens: Any) -> Any:
+def _run_block_over_mesh(
+    mesh: Any, settings: _Settings, block: Any, lora: Any, *tokens: Any
+) -> Any:
     run = partial(_run_block, settings)
-    return run_over_mesh(run, mesh, settings.group, settings.batch_invariant, block, tokens)
+    return run_over_mesh(run, mesh, settings.group, settings.batch_invariant, block, lora, tokens)
 
 
 class Linear(PackedModule):

@@ -15,7 +15,7 @@ from twinmoe._specs import check_type
 from twinmoe._weights import Block, MixedExperts, TensorShards
 from twinmoe.jax._group import GroupName
 from twinmoe.jax._meshes import Axes, name_axes
-from twinmoe.jax._tensor_parallel import find_axes, reshard, sum_own_shard
+from twinmoe.jax._tensor_parallel import find_axes, refuse_lora, reshard, sum_own_shard
 
 
 def find_group(mesh: Mesh, group: GroupName, block: Block[Any]) -> Axes:
@@ -46,9 +46,10 @@ def run_over_mesh(
     group: Axes,
     batch_invariant: bool,
     block: Any,
+    lora: Any,
     tokens: tuple[Any, ...],
 ) -> jax.Array:
-    """`run(block, *tokens)` on each device. `tokens` are x, padding or None, and any token ids.
+    """`run(block, lora, *tokens)` on each device. `tokens` are x, any padding and any token ids.
 
     They are spread over every mesh axis that does not cut channels, with padding to fill it.
     """
@@ -65,6 +66,9 @@ def run_over_mesh(
         padding = pad(jnp.zeros(count, bool) if padding is None else padding, True)
         x, token_ids = jax.tree.map(pad, (x, token_ids))
     tokens = jax.tree.map(lambda array: reshard(array, kinds, rows), (x, padding, token_ids))
+    if cuts:
+        refuse_lora(lora)
+    lora = jax.tree.map(lambda array: reshard(array, kinds, group), lora)
     specs: Any = {
         "router": PartitionSpec(),
         "experts": PartitionSpec(cuts, group) if cuts else PartitionSpec(group),
@@ -72,7 +76,7 @@ def run_over_mesh(
         "shared_gate": PartitionSpec(),
     }
     spread = PartitionSpec(rows)
-    in_specs = Block(**specs), spread, spread, spread
+    in_specs = Block(**specs), PartitionSpec(group), spread, spread, spread
     run = partial(sum_own_shard, run, batch_invariant) if cuts else run
-    y = jax.shard_map(run, mesh=mesh, in_specs=in_specs, out_specs=spread)(block, *tokens)
+    y = jax.shard_map(run, mesh=mesh, in_specs=in_specs, out_specs=spread)(block, lora, *tokens)
     return reshard(reshard(y, kinds)[:count] if spare else y, kinds, *before)

@@ -43,21 +43,24 @@ def _over_mesh(kernel: Kernel, arrays: Operands) -> Results:
     auto = mesh.empty or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
     if not mesh.explicit_axes:
         return _over_auto_axes(kernel, arrays) if auto else kernel.run(arrays)
-    specs, result, ranks = choose_specs(kernel, {n: split_of_type(a) for n, a in arrays.items()})
+    specs, outs, ranks = choose_specs(kernel, {n: split_of_type(a) for n, a in arrays.items()})
+    result, shardings = outs[0], tuple(NamedSharding(mesh, spec) for spec in outs)
     arrays = {n: jax.reshard(a, NamedSharding(mesh, specs[n])) for n, a in arrays.items()}
     # shard_map refuses a mesh axis that a vmap is using.
     if auto or any(result.partitions[:-1]):
         run = jax.sharding.auto_axes(
             partial(_over_auto_axes, kernel),
             axes=mesh.explicit_axes,
-            out_sharding=NamedSharding(mesh, result),
+            out_sharding=shardings,
         )
-    elif not any(result.partitions) and not ranks.axes:
+    elif not any(result.partitions) and not any(ranks):
         # Nothing is split. shard_map needs a mesh axis, and an enclosing vmap may be using all.
-        results: Results = jax.reshard(kernel.run(arrays), NamedSharding(mesh, result))
+        results: Results = jax.reshard(kernel.run(arrays), shardings)
         return results
     else:
-        run = jax.shard_map(kernel.choose(ranks), mesh=mesh, in_specs=(specs,), out_specs=result)
+        run = jax.shard_map(
+            partial(kernel.run_locally, ranks), mesh=mesh, in_specs=(specs,), out_specs=outs
+        )
     results = run(arrays)
     return results
 
@@ -76,12 +79,15 @@ def _over_auto_axes(kernel: Kernel, arrays: Operands) -> Results:
             tuple(
                 _factors(n, t.rank, kernel.axes[n]) for n, t in zip(names, operands, strict=True)
             ),
-            tuple(_factors(f"result{i}", t.rank, leading) for i, t in enumerate(results)),
+            tuple(
+                _factors(f"result{i}", t.rank, leading[: kernel.depth - kernel.summed[i]])
+                for i, t in enumerate(results)
+            ),
         )
 
     def run_locally(ranks: Ranks, arrays: Operands) -> Results:
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):  # hides the caller's set_mesh
-            return kernel.choose(ranks)(arrays)
+            return kernel.run_locally(ranks, arrays)
 
     def partition(mesh: Any, operands: Any, results: Any) -> Any:
         # Often only one of tracing and compiling has seen the mesh.
@@ -91,14 +97,18 @@ def _over_auto_axes(kernel: Kernel, arrays: Operands) -> Results:
         sizes = {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
         mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
         splits = {name: split_of_compiled(array, mesh) for name, array in operands[0].items()}
-        specs, result, ranks = choose_specs(kernel, splits)
+        specs, outs, ranks = choose_specs(kernel, splits)
         if ranks.axes and traced_mesh.manual_axes:  # collectives would take those numbers
             raise ValueError(
                 f"experts is sharded over {ranks.axes}; add it to the shard_map's axes"
             )
+        if ranks.summed_axes and any(kernel.summed) and traced_mesh.manual_axes:
+            raise ValueError(
+                f"gradients are summed over {ranks.summed_axes}; add it to the shard_map's axes"
+            )
         shardings = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
         run = partial(run_locally, ranks)
-        return mesh, run, (NamedSharding(mesh, result),) * len(results), (shardings,)
+        return mesh, run, tuple(NamedSharding(mesh, spec) for spec in outs), (shardings,)
 
     run = custom_partitioning(lambda arrays: kernel.run(arrays))
     run.def_partition(partition, sharding_rule=sharding_rule, decode_shardings=False)

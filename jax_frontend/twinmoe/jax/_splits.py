@@ -46,7 +46,7 @@ def _spec(split: Split) -> PartitionSpec:
 
 def choose_specs(
     kernel: Kernel, splits: dict[str, Split]
-) -> tuple[dict[str, PartitionSpec], PartitionSpec, Ranks]:
+) -> tuple[dict[str, PartitionSpec], tuple[PartitionSpec, ...], Ranks]:
     """The operands' specs and the results', given how the operands are split now."""
     by_expert = next((splits[name][len(kernel.axes[name])] for name in kernel.experts), ())
     beside_experts = {axis for name in kernel.experts for axis in kernel.axes[name]}
@@ -64,5 +64,7 @@ def choose_specs(
                 f"{label} is sharded as {_spec(splits[name])}, and XLA would gather it on every "
                 f"call; use jax.shard_map, or reshard it to {_spec(wanted[name])}"
             )
-    ranks = Ranks(by_expert, tuple(name for name in by_expert if name in sum(chosen, ())))
-    return {name: _spec(split) for name, split in wanted.items()}, _spec(tuple(chosen)), ranks
+    token_axes = tuple(name for name in by_expert if name in sum(chosen, ()))
+    ranks = Ranks(by_expert, token_axes, tuple(n for n in chosen[-1] if n not in by_expert))
+    results = (_spec((*chosen[:-1], by_expert if s else chosen[-1])) for s in kernel.summed)
+    return {name: _spec(split) for name, split in wanted.items()}, tuple(results), ranks

@@ -57,6 +57,11 @@ def _check_all_held(shards: Shards) -> None:
         )
 
 
+def refuse_lora(lora: object) -> None:
+    if lora is not None:
+        raise ValueError("lora cannot go with experts whose channels are cut over a mesh")
+
+
 def _add_up(parts: jax.Array, mesh: Any, batch_invariant: bool) -> jax.Array:
     """Along axis 0. An all-reduce may add in an order that depends on the token's place."""
     if not batch_invariant:

@@ -12,7 +12,7 @@ from torch import dtype as _dtype
 from twinmoe import _expert_parallel as _parallel
 from twinmoe._expert_parallel import Dispatched, FusedBuffer
 from twinmoe._functional import layer as _layer
-from twinmoe._weights import Block, Experts, Router, Weight
+from twinmoe._weights import Block, Experts, Lora, Router, Weight
 from twinmoe._weights import quantizing as _quantizing
 from twinmoe._weights import unpacking as _unpacking
 from twinmoe._weights.matrices import QuantizedMatrix
@@ -36,6 +36,7 @@ __all__ = [
     "Dispatched",
     "Experts",
     "FusedBuffer",
+    "Lora",
     "MoeBlock",
     "QuantizedMatrix",
     "Router",
@@ -114,6 +115,7 @@ def moe(
     x_scales: _Tensor | None = None,
     dtype: _dtype | None = None,
     out: _Tensor | None = None,
+    lora: Lora[_Tensor] | None = None,
 ) -> _Tensor:
     """Each token's weighted sum of its experts' outputs, with the shape and dtype of `x`.
 
@@ -129,6 +131,7 @@ def moe(
         x_scales: float32 [T, H / 128], for an `x` that arrives in float8_e4m3fn.
         dtype: of the result for such an `x`. The default is bfloat16.
         out: takes the result, and is returned.
+        lora: low-rank adapters, one for each of `experts`.
     """
     call = _binding.call if out is None else _out.call_into(out, experts)
     name = None if dtype is None else _arguments.dtype_name(dtype)
@@ -144,6 +147,8 @@ def moe(
         expert_map,
         x_scales,
         name,
+        _layer.NO_HINTS,
+        lora,
     )
 
 
@@ -159,6 +164,7 @@ def moe_batched(
     x_scales: _Tensor | None = None,
     dtype: _dtype | None = None,
     out: _Tensor | None = None,
+    lora: Lora[_Tensor] | None = None,
 ) -> _Tensor:
     """Runs each expert on the first `counts` of its rows. The other rows' outputs are unspecified.
 
@@ -172,7 +178,7 @@ def moe_batched(
     call = _binding.call if out is None else _out.call_into(out, experts)
     options = activations, batch_invariant, weights, expected_count, x_scales
     name = None if dtype is None else _arguments.dtype_name(dtype)
-    return _layer.moe_batched(call, x, experts, counts, *options, name)
+    return _layer.moe_batched(call, x, experts, counts, *options, name, _layer.NO_HINTS, lora)
 
 
 def moe_block(
@@ -188,6 +194,7 @@ def moe_block(
     max_tokens: int | None = None,
     padding: _Tensor | None = None,
     buffer: FusedBuffer | None = None,
+    lora: Lora[_Tensor] | None = None,
 ) -> _Tensor:
     """The router, the routed experts and the shared expert. Arguments are as in `route` and `moe`.
 
@@ -199,9 +206,11 @@ def moe_block(
     if ids is not None:
         block, token_ids = _replay.REPLAYER.fix_block(x, block, token_ids, ids)
     if options is None:
-        return _layer.moe_block(_binding.call, x, block, activations, batch_invariant, token_ids)
+        return _layer.moe_block(
+            _binding.call, x, block, activations, batch_invariant, token_ids, lora
+        )
     run = _group.eager_if(mode == "high_throughput", _parallel.moe_block)
-    return run(_binding.call, _group.Group(group, x), x, block, padding, options, token_ids)
+    return run(_binding.call, _group.Group(group, x), x, block, padding, options, token_ids, lora)
 
 
 def linear(x: _Tensor, weight: Weight[_Tensor], batch_invariant: bool = False) -> _Tensor:

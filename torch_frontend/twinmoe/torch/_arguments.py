@@ -26,6 +26,9 @@ OPTION_TYPES: dict[Any, tuple[str, tuple[type, ...]]] = {
 
 def check_tensor(name: str, tensor: Any) -> None:
     check_type(name, tensor, Tensor)
+    # Dynamo may not read a gradient's layout. The op's fake comes here again.
+    if torch.compiler.is_dynamo_compiling():
+        return
     if tensor.is_nested or tensor.layout != torch.strided:
         layout = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, not {layout}")

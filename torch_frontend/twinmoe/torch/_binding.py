@@ -53,14 +53,11 @@ def _bind(op: Op) -> Any:
 
     # For every device and layout, so that the checks refuse the wrong ones by name.
     _LIBRARY.impl(op.name, kernel, "CompositeExplicitAutograd")
-    _gradients.register(op, overload, kernel, _LIBRARY)
+    _gradients.register(call, op, kernel, _LIBRARY)
     torch.library.register_fake(overload, fake, lib=_LIBRARY)
     if op.meets_ranks and _private.EFFECTS:
         _private.EFFECTS.mark_ordered(overload, _LIBRARY)
     return overload
-
-
-_OVERLOADS = {name: _bind(op) for name, op in OPS.items()}
 
 
 def call(op: Op, operands: Operands, options: Options, /) -> tuple[Tensor, ...]:
@@ -68,7 +65,10 @@ def call(op: Op, operands: Operands, options: Options, /) -> tuple[Tensor, ...]:
         if _eager.CACHE and (cached := _eager.CACHE.skip_dispatcher(op, operands, options)):
             return cached
         if not _private.AUTOGRAD:
-            _gradients.refuse_tangents(op.name, operands)
+            _gradients.refuse_tangents(op, operands)
     check_types(op, operands, options)
     results = _OVERLOADS[op.name](*operands, *options)
     return results if isinstance(results, tuple) else (results,)
+
+
+_OVERLOADS = {name: _bind(op) for name, op in OPS.items()}

@@ -3,7 +3,7 @@
 from torch import Tensor
 from twinmoe import _expert_parallel
 from twinmoe._expert_parallel import Dispatched, FusedBuffer, Options
-from twinmoe._weights import Experts
+from twinmoe._weights import Experts, Lora
 from twinmoe.torch._binding import call
 from twinmoe.torch._group import Group, GroupName, eager_if
 
@@ -21,6 +21,7 @@ def expert_parallel_moe(
     max_tokens: int | None = None,
     padding: Tensor | None = None,
     buffer: FusedBuffer | None = None,
+    lora: Lora[Tensor] | None = None,
 ) -> Tensor:
     """`moe` for this rank's tokens, over the experts of all ranks. Every rank must call it.
 
@@ -35,10 +36,11 @@ def expert_parallel_moe(
         padding: bool [T], the tokens to leave out.
         buffer: from `fused_buffer`, for "fused". Its `max_tokens` is then the default, so
             give a smaller one where it is far too large.
+        lora: the adapters of this rank's experts. Not for "fused".
     """
     options = Options(mode, activations, batch_invariant, max_tokens, buffer)
     run = eager_if(mode == "high_throughput", _expert_parallel.moe)
-    return run(call, Group(group, x), x, experts, ids, weights, padding, options)
+    return run(call, Group(group, x), x, experts, ids, weights, padding, options, lora)
 
 
 def dispatch(

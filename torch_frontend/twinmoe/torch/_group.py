@@ -38,10 +38,6 @@ def eager_if(ragged: bool, function: Function) -> Function:
     return function
 
 
-def _plain(rows: Tensor) -> Tensor:
-    return (rows.detach() if rows.requires_grad else rows).contiguous()
-
-
 def _find_direct(rows: Tensor) -> _private.Collectives | None:
     """None where a compiler, a mode or a subclass must see the public function."""
     if torch.compiler.is_compiling() or torch.overrides.has_torch_function_unary(rows):
@@ -134,6 +130,12 @@ class Group:
         refused: Tensor = _refuse_after(answers, ids.shape[0], message)
         return refused
 
+    def detach(self, array: Tensor) -> Tensor:
+        return array.detach() if array.requires_grad else array
+
+    def take(self, values: Tensor, places: Tensor, like: Tensor) -> Tensor:
+        return torch.nn.functional.pad(values, (0, 1))[places].to(like.dtype)
+
     def all_gather(self, rows: Tensor) -> Tensor:
         """The modes that compile start with this, so here compiled code compares the terms."""
         if self.unchecked is not None:
@@ -149,9 +151,9 @@ class Group:
     def all_to_all(self, rows: Tensor) -> Tensor:
         swapped = torch.empty_like(rows, memory_format=torch.contiguous_format)
         if direct := _find_direct(rows):
-            direct.all_to_all(self.group, swapped, _plain(rows), [], [])
+            direct.all_to_all(self.group, swapped, rows.contiguous(), [], [])
         else:
-            dist.all_to_all_single(swapped, _plain(rows), group=self.group)
+            dist.all_to_all_single(swapped, rows.contiguous(), group=self.group)
         return swapped
 
     def gather_sizes(self, counts: Tensor) -> Tensor:
@@ -163,7 +165,7 @@ class Group:
         table = sizes.numpy()[: self.size, : self.size]  # which is quicker to index
         sent, received = table[self.rank].tolist(), table[:, self.rank].tolist()
         arrived = rows.new_empty((sum(received), rows.shape[1]))
-        rows = _plain(rows if rows.shape[0] == sum(sent) else rows[: sum(sent)])
+        rows = (rows if rows.shape[0] == sum(sent) else rows[: sum(sent)]).contiguous()
         if direct := _find_direct(rows):
             direct.all_to_all(self.group, arrived, rows, received, sent)
         else:

@@ -19,7 +19,7 @@ from twinmoe._functional.replay import flatten_ids
 from twinmoe._host import Host
 from twinmoe._interrupts import run_to_the_end
 from twinmoe._specs import check_type
-from twinmoe._weights import Block, Weight
+from twinmoe._weights import Block, Lora, Weight
 from twinmoe._weights import identity as _identity
 from twinmoe._weights import requantizing as _requantizing
 from twinmoe._weights import state as _state
@@ -143,7 +143,9 @@ class _PackedModule(torch.nn.Module):
 
         self._built = None
         self._shard = {name: move(tensor) for name, tensor in self._shard.items()}
-        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(move, recurse=False)  # type: ignore[no-untyped-call]
+        for child in self.children() if recurse else ():  # whose parameters a cast does apply to
+            child._apply(fn)  # type: ignore[no-untyped-call]
         return self
 
     def _specs(self) -> Any:
@@ -290,6 +292,7 @@ class MoeBlock(OnRanks, _PackedModule):
     activations: str | None = None  # for the calls that give none
     steering: Steering | None = None
     tensor_group: weakref.ref[GroupName] | None = None
+    _lora_scale: float | None = None
 
     def __init__(
         self,
@@ -318,6 +321,26 @@ class MoeBlock(OnRanks, _PackedModule):
         block: Block[Tensor] = self._tree()
         return block
 
+    @property
+    def lora(self) -> Lora[Tensor] | None:
+        """The module's own adapters, for the calls that give none."""
+        if self._lora_scale is None:
+            return None
+        return Lora(**dict(self.adapters.items()), scale=self._lora_scale)
+
+    def set_lora(self, lora: Lora[Tensor] | None) -> None:
+        """Makes its arrays the parameters `adapters.gate_a` and so on, without copying them."""
+        if lora is None:
+            self._modules.pop("adapters", None)
+        else:
+            check_type("lora", lora, Lora)
+            if self._shard:  # DDP would give all ranks the first one's, and average their gradients
+                raise ValueError("a shard's adapters are its rank's alone; pass them as lora=")
+            for name, tensor in by_name(lora).items():
+                check_tensor(f"lora.{name}", tensor)
+            self.adapters = torch.nn.ParameterDict(by_name(lora))
+        self._lora_scale = None if lora is None else lora.scale
+
     def forward(
         self,
         x: Tensor,
@@ -327,6 +350,7 @@ class MoeBlock(OnRanks, _PackedModule):
         token_ids: Tensor | None = None,
         ids: Tensor | None = None,
         padding: Tensor | None = None,
+        lora: Lora[Tensor] | None = None,
     ) -> Tensor:
         """As `moe_block`, with `x` [..., H], `token_ids` and `padding` [...] and `ids` [..., k]."""
         rows, block, token_ids = _rows(x), self._tree(), _flatten("token_ids", token_ids, x)
@@ -339,9 +363,12 @@ class MoeBlock(OnRanks, _PackedModule):
             ids = eager_if(True, self.steering.choose)(rows, x.shape, block.router, token_ids, ids)
         if ids is not None:
             block, token_ids = REPLAYER.fix_block(rows, block, token_ids, ids)
-        options = activations, batch_invariant, token_ids, _flatten("padding", padding, x)
+        lora = self.lora if lora is None else lora
+        options = activations, batch_invariant, token_ids, _flatten("padding", padding, x), lora
         if self.tensor_group is None:
             return self._run(rows, block, *options).view_as(x)
+        if lora is not None:
+            raise ValueError("lora cannot go with a tensor_group")
         summing = _follow(self.tensor_group), batch_invariant
         rows, block = _tensor_parallel.enter(rows, block, *summing)
         return _tensor_parallel.leave(self._run(rows, block, *options), *summing).view(x.shape)
@@ -354,14 +381,15 @@ class MoeBlock(OnRanks, _PackedModule):
         batch_invariant: bool,
         token_ids: Tensor | None,
         padding: Tensor | None,
+        lora: Lora[Tensor] | None,
     ) -> Tensor:
         if self.group is None and padding is None:
-            return _layer.moe_block(call, x, block, activations, batch_invariant, token_ids)
+            return _layer.moe_block(call, x, block, activations, batch_invariant, token_ids, lora)
         settings = activations, batch_invariant, self.max_tokens, padding, self._buffer
         options = _parallel.block_options(self.group, self.mode, *settings)
         assert options is not None
         run = eager_if(self.mode == "high_throughput", _parallel.moe_block)
-        return run(call, Group(self.find_group(), x), x, block, padding, options, token_ids)
+        return run(call, Group(self.find_group(), x), x, block, padding, options, token_ids, lora)
 
     def requantize(
         self,

@@ -52,6 +52,8 @@ def call_into(out: Tensor, experts: Experts[Tensor]) -> Call[Tensor]:
     check_type("experts with out", experts, Experts)  # mixed formats take several ops
 
     def call(op: Op, operands: Operands, options: Options, /) -> tuple[Tensor, ...]:
+        if op.name not in _TWINS:
+            raise ValueError("out must be None with lora")
         (into, bound), both = _TWINS[op.name], (*operands, out)
         if not is_dynamo_compiling() and _skip_dispatcher(op, into, both, options):
             return (out,)
@@ -59,7 +61,7 @@ def call_into(out: Tensor, experts: Experts[Tensor]) -> Call[Tensor]:
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in both):
             raise RuntimeError("out= has no gradient, but an argument requires one")
         if not is_dynamo_compiling():
-            _gradients.refuse_tangents(op.name, both)
+            _gradients.refuse_tangents(op, both)
         bound(out, *operands, *options)
         return (out,)
 

@@ -17,6 +17,7 @@ class Recorder {
       : problem_(problem), workspace_(workspace) {}
 
   void prepare() const {}
+  void run(const Steps&) {}  // the fused mode takes no LoRA
   void combine(const TokenSum&) const {}
   void reorder(gemm::Projection&) const { throw std::logic_error("fused act-order"); }
 

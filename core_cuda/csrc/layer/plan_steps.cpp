@@ -1,0 +1,105 @@
+// The launches of training and LoRA. Each waits for all of the one before.
+#include "layer/plan_parts.h"
+
+namespace twinmoe::layer {
+namespace {
+
+// Thread blocks that take `each` rows at a time, enough for a block of the mean size.
+int count_turns(const RowBlocks& blocks, int max_blocks, int each) {
+  return ceil_div(ceil_div(blocks.rows, max_blocks), each);
+}
+
+// A dense layer's blocks, cut so that the waves of tiles take the least time.
+BlockShape balance_waves(int rows, int tiles, int sms) {
+  constexpr int kOverhead = 32;  // what a tile costs beside its rows, in rows
+  BlockShape best = gemm::backward::kBlockShape;
+  const auto cost = [&](BlockShape shape) {
+    return ceil_div(int64_t{shape.count(rows)} * tiles, sms) * (shape.capacity + kOverhead);
+  };
+  for (BlockShape shape = best; shape.capacity > 0; shape.capacity -= shape.step) {
+    if (cost(shape) < cost(best)) best = shape;
+  }
+  return best;
+}
+
+struct StepPlanner {
+  const gpu::Device& device;
+  Plan& launches;
+
+  void operator()(const SortRows& sort) const {
+    if (sort.batches.experts) {
+      launches.push_back(plan_list_batches({1, {sort.arguments}, {INT32_MAX}}, sort.batches));
+    } else {
+      launches.push_back(plan_group(sort.arguments, device));
+    }
+  }
+
+  void operator()(gemm::BackwardGemm gemm) const {
+    using namespace gemm::backward;
+    if (gemm.max_blocks == 0) return;
+    const int bits = code_bits(gemm.matrix.format, gemm.matrix.codes.dtype);
+    const bool wgmma = device.has_wgmma && bits <= kMaxWgmmaBits;
+    const Geometry geometry = wgmma ? sm90_geometry(bits) : sm80_geometry(bits);
+    const int tiles = ceil_div(gemm.matrix.columns, geometry.columns());
+    gpu::LaunchConfig config{{}, geometry.warps() * kLanes};
+    if (wgmma) {
+      if (!gemm.blocks.table) {
+        gemm.blocks.shape = balance_waves(gemm.blocks.rows, tiles, device.sms);
+        gemm.max_blocks = gemm.blocks.count();
+      }
+      config.grid.x = std::min(device.sms, gemm.max_blocks * tiles);
+      config.threads += geometry.kLoadingThreads;
+      config.shared_bytes = kBarrierBytes + sm90_stages(bits) * geometry.stage_bytes();
+    } else {
+      config.grid.x =
+          gemm.max_blocks * tiles * ceil_div(gemm.blocks.shape.capacity, geometry.tokens);
+      config.shared_bytes = sm80_stages(bits) * geometry.stage_bytes();
+    }
+    launches.push_back(gemm::BackwardLaunch{config, gemm, wgmma});
+  }
+
+  void operator()(const gemm::FactorProduct& product) const {
+    if (product.max_blocks == 0) return;
+    const bool to_rank = product.output.width <= gemm::kToRank.n * 2;
+    const gemm::PlainTile tile = to_rank ? gemm::kToRank : gemm::kFromRank;
+    const gpu::Grid grid{product.max_blocks * ceil_div(product.output.width, tile.n),
+                         count_turns(product.blocks, product.max_blocks, tile.m)};
+    const int stages = std::min(ceil_div(product.input.width, tile.k), tile.kStages);
+    launches.push_back(gemm::FactorProductLaunch{configure(grid, tile, stages), product, to_rank});
+  }
+
+  void operator()(const gemm::FactorGradient& problem) const {
+    if (problem.experts == 0) return;
+    const gemm::Factor& factor = problem.gradient;
+    const gemm::PlainTile tile = factor.is_b ? gemm::kGradientOfB : gemm::kGradientOfA;
+    const gpu::Grid grid{ceil_div(factor.columns(), tile.n), ceil_div(factor.rows(), tile.m),
+                         problem.experts};
+    launches.push_back(gemm::FactorGradientLaunch{configure(grid, tile, tile.kStages), problem});
+  }
+
+  void operator()(const RowTasks& tasks) const {
+    if (tasks.max_blocks == 0) return;
+    constexpr int kWarps = gpu::RowTasksLaunch::kWarps;
+    const gpu::Grid grid{tasks.max_blocks, count_turns(tasks.blocks, tasks.max_blocks, kWarps)};
+    launches.push_back(gpu::RowTasksLaunch{{grid, kWarps * kLanes}, tasks});
+  }
+
+  void operator()(const auto& other) const {
+    for (const Launch& launch : plan(other, device)) launches.push_back(launch);
+  }
+
+  static gpu::LaunchConfig configure(gpu::Grid grid, gemm::PlainTile tile, int stages) {
+    return {grid, tile.kThreads, std::max(stages * tile.stage_bytes(), tile.result_bytes())};
+  }
+};
+
+}  // namespace
+
+Plan plan(const Steps& steps, const gpu::Device& device) {
+  Plan launches;
+  launches.reserve(steps.list.size());
+  for (const Step& step : steps.list) std::visit(StepPlanner{device, launches}, step);
+  return launches;
+}
+
+}  // namespace twinmoe::layer

@@ -1,0 +1,146 @@
+"""Training across ranks: expert parallelism in both frameworks, and DDP and FSDP2."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import twinmoe.torch as tm
+from tests.support.gradients import assert_near, lora_operands, pull_back, random_like, random_lora
+from tests.support.harness import HOST, Torch, assert_same_bits, tree_map
+from tests.support.layers import random_layer
+from tests.support.threaded_ranks import own_rows, shard
+from tests.support.torch_cases import INTER, E, H, make_block, make_inputs
+from tests.support.torch_ranks import put, ranks, two_ranks  # noqa: F401
+from twinmoe._functional import layer as core
+
+COLLECTIVE = pytest.mark.parametrize("mode", ["low_latency", "high_throughput", "all_gather"])
+
+
+def make_case(weight_inputs=False):
+    """Ten tokens, with repeated and absent ids and padding, and their gradients on one device."""
+    layer = random_layer(8, 80, 48, bias="float32", weight_inputs=weight_inputs)
+    x, ids, weights = layer.inputs(10, 3)
+    ids[1], ids[2, 0], ids[6, 1:], ids[7] = (5, 2, 5), -1, 8, (0, 1, 1)
+    padding, dy, lora = np.arange(10) == 4, random_like(x), random_lora(layer)
+    unpadded = np.where(padding[:, None], -1, ids)
+    want = pull_back(HOST, core.moe, dy, x, layer.experts, unpadded, weights, None, True, lora=lora)
+    return layer.experts, lora, (dy, x, ids, weights, padding), want
+
+
+def as_named(y, dx, d_weights, d_lora):
+    return {"y": y, "x": dx, "weights": d_weights, **lora_operands(d_lora)}
+
+
+def _differentiate(rank, world, counts, compiled=False, weight_inputs=False, **options):
+    experts, lora, tokens, _ = make_case(weight_inputs)
+    dy, x, ids, weights, padding = put(tuple(own_rows(tokens, counts, rank)))
+    experts, lora = put((shard(experts, rank, world), shard(lora, rank, world)))
+    leaves = tree_map(torch.Tensor.requires_grad_, (x, weights, lora), torch.Tensor)
+
+    def layer(x, weights, lora):
+        group = dist.group.WORLD
+        return tm.expert_parallel_moe(
+            x, experts, ids, weights, group, padding=padding, lora=lora, **options
+        )
+
+    if compiled:
+        torch.compiler.reset()
+        layer = torch.compile(
+            layer, fullgraph=options["mode"] != "high_throughput", backend="aot_eager"
+        )
+    (y := layer(*leaves)).backward(dy)
+    found = y.detach(), *tree_map(lambda leaf: leaf.grad, leaves, torch.Tensor)
+    return as_named(*tree_map(Torch(x.device.type).get, found, torch.Tensor))
+
+
+def on_ranks(ranks, counts, **options):  # noqa: F811
+    each = ranks.run(partial(_differentiate, counts=counts, **options))
+    return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
+
+
+def assert_right(got, weight_inputs=False):
+    assert_near(
+        got, {name: array.astype(float) for name, array in make_case(weight_inputs)[3].items()}
+    )
+
+
+@two_ranks
+@COLLECTIVE
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_expert_parallelism(ranks, mode, batch_invariant):  # noqa: F811
+    options = {"mode": mode, "batch_invariant": batch_invariant}
+    for counts in (3, 7), (0, 10):
+        assert_right(on_ranks(ranks, counts, **options))
+    assert_right(on_ranks(ranks, (4, 6), weight_inputs=True, **options), weight_inputs=True)
+
+
+@two_ranks
+@COLLECTIVE
+def test_compiled(ranks, mode):  # noqa: F811
+    run = partial(on_ranks, ranks, (3, 7), mode=mode, max_tokens=8)
+    assert_same_bits(run(compiled=True), run())
+
+
+@pytest.mark.parametrize("ranks", [("cpu", 2)], indirect=True, ids=["cpu-2"])
+@COLLECTIVE
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_jax_has_the_same_bits(ranks, mode, batch_invariant):  # noqa: F811
+    import jax  # which the ranks' processes need not load
+
+    import twinmoe.jax
+    from tests.support.jax_ranks import make_mesh, sharded
+
+    def run(experts, lora, tokens):
+        dy, x, ids, weights, padding = tokens
+
+        def layer(x, weights, lora):
+            options = {"padding": padding, "lora": lora, "batch_invariant": batch_invariant}
+            return twinmoe.jax.expert_parallel_moe(x, experts, ids, weights, "ep", mode, **options)
+
+        y, pull = jax.vjp(layer, x, weights, lora)
+        return y, *pull(dy)
+
+    function, arguments = sharded(run, make_mesh((2,)), make_case()[:3])
+    got = as_named(*tree_map(np.asarray, function(*arguments), jax.Array))
+    assert_same_bits(got, on_ranks(ranks, (5, 5), mode=mode, batch_invariant=batch_invariant))
+
+
+def _data_parallel(rank, world, kind):
+    lora = put(random_lora(random_layer(E, H, INTER), dtype="float32"))
+    device = lora.up_a.device
+
+    def make():
+        torch.manual_seed(0)
+        block = tm.MoeBlock(make_block(device.type))
+        block.set_lora(tree_map(torch.clone, lora, torch.Tensor))
+        return torch.nn.Sequential(torch.nn.Linear(H, H, device=device), block)
+
+    def step(model, seed):
+        with torch.autocast(device.type, torch.bfloat16):
+            model(make_inputs(device, seed=seed)[0].float()).float().square().sum().backward()
+
+    alone, model = make(), make()
+    if kind == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.device_mesh.init_device_mesh(device.type, (world,))
+        for module in model[1], model:
+            fully_shard(module, mesh=mesh)
+    for first in 0, world:  # the second step finds the gathered parameters freed and made anew
+        step(model, first + rank)
+    for seed in range(2 * world):
+        step(alone, seed)
+    for got, want in zip(model.parameters(), alone.parameters(), strict=True):
+        whole = got.grad.full_tensor() if kind == "fsdp" else got.grad
+        torch.testing.assert_close(whole, want.grad / world, rtol=1e-4, atol=1e-4)
+
+
+@two_ranks
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_data_parallelism(ranks, kind):  # noqa: F811
+    ranks.run(_data_parallel, kind)
