@@ -54,7 +54,7 @@ def test_public_names():
     functions |= {"group_tokens", "grouped_matmul", "combine_tokens"}
     functions |= {"record_routing", "replay_routing", "set_options", "update_weights"}
     classes = {"Block", "Dispatched", "Experts", "FusedBuffer", "MoeBlock", "Router", "Weight"}
-    classes |= {"QuantizedMatrix"}
+    classes |= {"Lora", "QuantizedMatrix"}
     public = {name for name in vars(tm) if not name.startswith("_")}
     assert public == set(tm.__all__) == functions | classes
 
