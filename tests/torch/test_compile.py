@@ -58,6 +58,7 @@ def train(x, experts, ids, weights, counts):
         tm.linear(x, make_dense(x.device.type)),
     )
     sum(y.sum() for y in outputs).backward()
+    tm.moe_block(x.detach(), block, lora=lora)
 
 
 def call_the_other_ops(device):
