@@ -2,12 +2,15 @@
 
     config = dataclasses.replace(ModelConfig.qwen3_30b_a3b(), dtype=jnp.bfloat16)
     sampler = tunix.Sampler(load_model(path, config), tokenizer, cache_config)
+    PeftTrainer(add_lora(model, 16, nnx.Rngs(0)), optimizer, training_config).train(batches)
 
 The other weights become ordinary parameters, in `config.param_dtype`.
 """
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from tunix.models.qwen3.model import ModelConfig, Qwen3
 
@@ -30,4 +33,16 @@ def load_model(path: str, config: ModelConfig, **options: Any) -> Qwen3:
         like = parameter.get_value()
         weight = weight if module == "embed_tokens" else weight.T  # Tunix has the inputs first
         parameter.set_value(weight.reshape(like.shape).astype(like.dtype))
+    return model
+
+
+def add_lora(model: Qwen3, rank: int, rngs: nnx.Rngs) -> Qwen3:
+    """On every expert's three projections. Tunix then trains these alone."""
+    for layer in model.layers:
+        experts, arrays = layer.mlp.block.experts, dict[str, Any]()
+        count, sizes = experts.num_experts, (experts.hidden_size, experts.intermediate_size)
+        for name, (inputs, outputs) in ("gate", sizes), ("up", sizes), ("down", sizes[::-1]):
+            arrays[f"{name}_a"] = jax.random.normal(rngs(), (count, rank, inputs)) * inputs**-0.5
+            arrays[f"{name}_b"] = jnp.zeros((count, outputs, rank))
+        layer.mlp.set_lora(tm.Lora(**arrays))
     return model

@@ -79,6 +79,12 @@ def test_each_rank_updates_and_records_its_own(ranks, tmp_path, model_type, key,
     assert ranks.run(model_ranks.update_and_record, folder, trained) == recorded
 
 
+def test_a_rank_trains_its_own_experts_part_of_an_adapter(ranks, tmp_path):
+    pytest.importorskip("peft")
+    folder = save_any_model(tmp_path, "qwen3_moe", num_local_experts=5)
+    assert max(ranks.run(model_ranks.adapted, folder)) < 0.02
+
+
 def test_another_ranks_state_is_found_out(ranks, tmp_path):
     folder = save_any_model(tmp_path, "dots1", n_routed_experts=5)
     assert all("rank " in error for error in ranks.run(model_ranks.with_first_ranks_state, folder))

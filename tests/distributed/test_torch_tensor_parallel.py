@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 import twinmoe.torch as tm
+from tests.support import oracle
 from tests.support.harness import assert_close, assert_same_bits
 from tests.support.processes import Ranks
 from tests.support.small_checkpoints import BF16, Checkpoint
@@ -49,6 +50,25 @@ def test_shards_add_up_to_the_whole(ranks, tmp_path, cuts):
         assert_same_bits(own, results[rank - rank % cuts])
     for ys in zip(*results[::cuts], strict=True):
         assert_close(np.concatenate(ys), checkpoint.output(X), narrowings=5)
+
+
+def _differentiate(rank, world, folder):
+    """The gradients of x, the router and the shared gate: of a shard, and of the whole."""
+    found = []
+    for shard, group in ((rank, world), dist.group.WORLD), (None, None):
+        block = tm.load_block(folder, 1, find_device(), tensor_shard=shard)
+        inputs = from_numpy(X).to(find_device()).half(), block.router.weight, block.shared_gate
+        for tensor in inputs:
+            tensor.requires_grad_()
+        y = tm.MoeBlock(block, tensor_group=group)(inputs[0])
+        found.append(list(map(to_numpy, torch.autograd.grad(y.float().square().sum(), inputs))))
+    return found
+
+
+def test_every_rank_gets_the_whole_gradient(ranks, tmp_path):
+    folder = Checkpoint("qwen2_moe", intermediate=128).save(tmp_path)
+    for own, whole in ranks.run(_differentiate, folder):
+        assert max(map(oracle.relative_error, own, whole)) < 0.01
 
 
 def _make(rank, world, folders, shards):

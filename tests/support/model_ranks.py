@@ -87,6 +87,23 @@ def update_and_record(rank, world, folder, trained):
     return routing.ids.shape[1] - prompt.shape[1]
 
 
+def adapted(rank, world, folder):
+    """How far the sum of the ranks' gradients is from that of one process on all their prompts."""
+    import peft
+
+    config = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    gradients = []
+    for model in _load_both(folder, dist.group.WORLD):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **config))
+        model(prompt := _prompt(rank, model), labels=prompt).loss.backward()
+        gradients.append(
+            torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        )
+        dist.all_reduce(gradients[-1])
+    return float(torch.dist(*gradients) / gradients[1].norm())
+
+
 def with_first_ranks_state(rank, world, folder):
     """Gives this rank's error."""
     share, _ = _load_both(folder, dist.group.WORLD)

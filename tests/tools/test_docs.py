@@ -77,6 +77,8 @@ def test_the_examples_are_found():
 def test_example(workplace, device, page, code):
     if device == "cpu" and "@triton.jit" in code:
         pytest.skip("torch.compile runs Triton kernels on a GPU alone; see test_triton.py")
+    if "import peft" in code:
+        pytest.importorskip("peft")
     if "load_rows" in code and (device == "cpu" or not HAS_MOSAIC):
         pytest.skip(f"it has no interpreter, and {OLD_MOSAIC}; see test_pallas_codecs.py")
     run(page, code, device)

@@ -64,7 +64,8 @@ def test_quantized_model(tmp_path, device, model_type, dialect):
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
     assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
-    assert all(name.endswith("weights_proj") for name in modules_of(model, torch.nn.Linear))
+    left_plain = (name for name, each in model.named_modules() if type(each) is torch.nn.Linear)
+    assert all(name.endswith("weights_proj") for name in left_plain)
     for name, module in modules_of(model, tm.MoeBlock).items():
         want = tm.load_block(folder, int(name.split(".")[2]), device).experts._input_scales
         assert (want is None) == (dialect != "modelopt-nvfp4")

@@ -217,19 +217,6 @@ def test_one_progress_bar_counts_all_packed_layers(tmp_path, monkeypatch, model_
     assert sum(steps) == total
 
 
-@pytest.mark.parametrize(
-    ("model_type", "target"),
-    [("dots1", "mlp.experts.down_proj"), ("llama4_text", "feed_forward.experts.down_proj")],
-)
-def test_an_adapter_for_the_experts_is_refused(tmp_path, model_type, target):
-    peft = pytest.importorskip("peft")
-    folder = save_any_model(tmp_path / "model", model_type)
-    config = peft.LoraConfig(r=4, target_modules=["o_proj"], target_parameters=[target])
-    peft.get_peft_model(load_any_reference(folder), config).save_pretrained(tmp_path / "adapter")
-    with pytest.raises(ValueError, match="MoE blocks take no adapters"):
-        load(folder).load_adapter(str(tmp_path / "adapter"))
-
-
 def test_a_quantized_head_of_a_real_vocabulary(tmp_path):
     """It is wider than `linear` can be."""
     folder = save_any_model(tmp_path / "model", "qwen3_moe", vocab_size=2**16 + 16, hidden_size=32)

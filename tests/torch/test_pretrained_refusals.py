@@ -1,4 +1,4 @@
-"""What `from_pretrained` and its models refuse, and the adapters that they take."""
+"""What `from_pretrained` and its models refuse."""
 
 import copy
 import re
@@ -11,13 +11,9 @@ pytest.importorskip("transformers")
 
 
 import twinmoe.torch as tm
-from tests.support import oracle
-from tests.support.pretrained import assert_same_model, load
+from tests.support.pretrained import load
 from tests.support.small_checkpoints import BF16
 from tests.support.small_models import (
-    TOKENS,
-    load_reference,
-    logits,
     read_model,
     save_model,
     write_model,
@@ -53,51 +49,6 @@ def test_a_file_that_is_too_long_is_named(plain):
 def test_an_override_of_the_number_of_experts_is_not_ignored(tmp_path, model_type):
     with pytest.raises(ValueError, match=r"num_local_experts disagree|implies \[2, 128\]"):
         load(save_model(tmp_path, model_type), num_local_experts=2)
-
-
-def save_adapter(folder, target, **options):
-    """A LoRA that is not zero, made on transformers' own model. Returns that model, with it."""
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=4, init_lora_weights=False, **options)
-    adapted = peft.get_peft_model(load_reference(folder), config)
-    adapted.save_pretrained(target)
-    return adapted.eval()
-
-
-def with_adapter(way, folder, adapter):
-    if way == "beside":
-        for file in adapter.glob("adapter_*"):
-            file.rename(folder / file.name)
-        return load(folder)
-    if way == "peft":
-        return pytest.importorskip("peft").PeftModel.from_pretrained(load(folder), adapter)
-    model = load(folder)
-    model.load_adapter(str(adapter))
-    return model
-
-
-@pytest.mark.parametrize("way", ["load_adapter", "peft", "beside"])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"target_modules": ["o_proj"], "target_parameters": ["experts.down_proj"]},
-        {"target_modules": r".*\.(o|down)_proj"},
-        {"target_modules": ["o_proj"], "modules_to_save": ["gate"]},
-    ],
-    ids=["parameters", "pattern", "router"],
-)
-def test_an_adapter_for_the_moe_block_is_refused(tmp_path, way, options):
-    folder = save_model(tmp_path / "model", "deepseek_v3")
-    save_adapter(folder, tmp_path / "adapter", **options)
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\..* MoE blocks take no adapters"):
-        with_adapter(way, folder, tmp_path / "adapter")
-
-
-@pytest.mark.parametrize("way", ["load_adapter", "peft", "beside"])
-def test_an_adapter_for_other_layers_is_applied(plain, tmp_path, way):
-    reference = save_adapter(plain, tmp_path / "adapter", target_modules=["q_proj", "v_proj"])
-    assert oracle.relative_error(logits(reference), logits(load_reference(plain))) > 0.1
-    assert_same_model(with_adapter(way, plain, tmp_path / "adapter"), reference)
 
 
 Q = "model.layers.0.self_attn.q_proj"
@@ -157,8 +108,3 @@ def test_what_is_not_a_moe_checkpoint_is_named(plain, tmp_path):
     config, tensors = read_model(plain)
     with pytest.raises(ValueError, match="model_type is not supported"):
         load(write_model(plain, config | {"model_type": "llama"}, tensors))
-
-
-def test_router_logits_are_refused(plain):
-    with pytest.raises(ValueError, match="output_router_logits is not supported"):
-        load(plain)(TOKENS, output_router_logits=True)

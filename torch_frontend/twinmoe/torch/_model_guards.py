@@ -19,25 +19,21 @@ _IN_BLOCK = re.compile(rf"(?:^|\.)layers\.(\d+)\.(?:{'|'.join(BLOCK_NAMES)})\.")
 _IN_EXPERTS = re.compile(r"\.experts\.|_moe\.(?:input|output)_linear\.")
 
 
-def _refuse_router_logits(_: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
-    if kwargs.get("output_router_logits"):
-        raise ValueError("output_router_logits is not supported: twinmoe's router keeps no logits")
+def _refuse_block_adapters(model: Any, names: Iterable[str], converted: bool) -> None:
+    """peft finds no module for most tensors in a packed block, and would drop them.
 
-
-def _refuse_block_adapters(model: Any, names: Iterable[str]) -> None:
-    """peft finds no module for an adapter's tensors in a packed block, and would drop them."""
-    packed = {
-        int(name.split(".")[-2])
-        for name, module in model.named_modules()
-        if isinstance(module, MoeBlock)
-    }
-    seams = any(isinstance(module, PackedExperts) for module in model.modules())
+    Those of routed experts have one if peft has wrapped any, unless they are `converted` already
+    and still left over.
+    """
+    modules = dict(model.named_modules())
+    packed = {int(name.split(".")[-2]) for name, m in modules.items() if isinstance(m, MoeBlock)}
+    wrapped = not converted and any(hasattr(each, "parameter_name") for each in modules.values())
     for name in names:
         in_block = (match := _IN_BLOCK.search(name)) and int(match[1]) in packed
-        if in_block or (seams and _IN_EXPERTS.search(name)):
+        if not wrapped if _IN_EXPERTS.search(name) else in_block:
             raise ValueError(
-                f"the adapter's {name} cannot be applied, as MoE blocks take no adapters; merge "
-                "it into the plain weights before quantizing them"
+                f"the adapter's {name} cannot be applied, as a MoE block takes adapters only on "
+                "its stacks of routed experts; merge it into the plain weights before quantizing"
             )
 
 
@@ -45,9 +41,9 @@ def _load_adapter_weights(
     model: Any, state_dict: Any, checkpoint_files: list[str], **options: Any
 ) -> Any:
     """In place of the step in which transformers' `load_adapter` reads the tensors."""
-    _refuse_block_adapters(model, state_dict or ())
+    _refuse_block_adapters(model, state_dict or (), converted=False)
     for file in checkpoint_files:
-        _refuse_block_adapters(model, load_state_dict(file, map_location="meta"))
+        _refuse_block_adapters(model, load_state_dict(file, map_location="meta"), converted=False)
     return type(model)._load_pretrained_model(model, state_dict, checkpoint_files, **options)
 
 
@@ -71,14 +67,13 @@ def _check_state(model: nn.Module, state: dict[str, Any], prefix: str, *_: objec
     keys.update(plain)
     unexpected = [key for key in state if key.startswith(prefix) and key not in keys]
     if hasattr(model, "peft_config"):
-        _refuse_block_adapters(model, unexpected)
+        _refuse_block_adapters(model, unexpected, converted=True)
     for kind, odd in ("Missing", keys - state.keys()), ("Unexpected", unexpected):
         if odd and loading_strictly():
             raise RuntimeError(f"{kind} key(s) in state_dict: {', '.join(sorted(odd))}")
 
 
 def guard(model: Any) -> None:
-    model.get_decoder().register_forward_pre_hook(_refuse_router_logits, with_kwargs=True)
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and any(
             isinstance(module, MoeBlock | PackedExperts) for module in part.modules()

@@ -23,6 +23,7 @@ from twinmoe._weights import Block, Lora, Weight
 from twinmoe._weights import identity as _identity
 from twinmoe._weights import requantizing as _requantizing
 from twinmoe._weights import state as _state
+from twinmoe._weights.formats import ceil_div
 from twinmoe._weights.packing import Stored
 from twinmoe._weights.trees import by_name, map_arrays, map_named
 from twinmoe.torch import _tensor_parallel
@@ -276,6 +277,14 @@ class OnRanks:
 
     def find_group(self) -> GroupName:
         return _follow(self.group)
+
+    def list_held(self, count: int) -> list[int] | None:
+        """Which of the layer's `count` experts it has, if not all. The last may repeat."""
+        if self.group is None:
+            return None
+        group = self.find_group()
+        share = ceil_div(count, group.size())
+        return [min(group.rank() * share + place, count - 1) for place in range(share)]
 
 
 class MoeBlock(OnRanks, _PackedModule):

@@ -25,6 +25,7 @@ from twinmoe._checkpoints.routed import StoredRouted
 from twinmoe._checkpoints.sources import Source, read
 from twinmoe._specs import FLOAT_DTYPES
 from twinmoe._weights.formats import MAX_WIDTH, WIDTH_STEP, check_width
+from twinmoe.torch._adapters import Stacks
 from twinmoe.torch._load import from_numpy, load_to
 from twinmoe.torch._model_layers import (
     HashingBlock,
@@ -47,7 +48,7 @@ class Pending(nn.Module):
     def __init__(self, stored_name: str, stored: StoredRouted | Matrix, kind: Any) -> None:
         super().__init__()
         self.stored_name, self.stored, self._kind = stored_name, stored, kind
-        self.replaced: dict[str, object] = {}  # the attributes of `ModelLayer` that describe that
+        self.stacks: Stacks | None = None
         self.register_buffer("marker", torch.empty(1), persistent=False)
 
     def load(self, advance: Callable[[int], None]) -> Any:
@@ -59,7 +60,9 @@ class Pending(nn.Module):
         else:
             load = _loading.load_layer if isinstance(stored, StoredLayer) else _loading.load_routed
             module = self._kind(load_to(device, load, stored, advance))
-        vars(module).update(self.replaced, stored_name=self.stored_name)
+        module.stored_name = self.stored_name
+        if self.stacks:
+            module.replace_stacks(self.stacks, device)
         return module
 
 
@@ -169,10 +172,12 @@ def _refuse_codes(stored: StoredModel, names: Names) -> None:
             raise ValueError(f"{tensor.label} is {tensor.spec.dtype}, but can only be plain")
 
 
-def _describe_stacks(module: Any) -> dict[str, object]:
+def _describe_stacks(module: Any) -> Stacks:
     experts = getattr(module, "experts", module)
     stacking = find_stacking(experts) if is_seam(experts) else FAMILIES["llama4"].stacking
-    return {"stacking": stacking, "layer_experts": len(experts.down_proj)}
+    shapes = {name: each.shape for name, each in experts.named_parameters() if each.ndim == 3}
+    is_transposed = getattr(experts, "is_transposed", False)
+    return Stacks(shapes, experts.down_proj.dtype, stacking, is_transposed)
 
 
 def _narrow_norms(model: Any) -> None:
@@ -194,7 +199,7 @@ def place_pending(
     if not layers:
         raise ValueError(f"{stored.tensors.origin}: the config gives the model no MoE layer")
     for name, pending in layers:
-        pending.replaced = _describe_stacks(model.get_submodule(name))
+        pending.stacks = _describe_stacks(model.get_submodule(name))
         assert isinstance(pending.stored, StoredRouted)
         pending.stored = replace(pending.stored, experts=convert(pending.stored.experts))
     plain: dict[str, Any] = {}

@@ -30,11 +30,12 @@ from twinmoe._specs import check_type
 from twinmoe.torch import _model_files, _model_ranks
 from twinmoe.torch._group import Group, GroupName
 from twinmoe.torch._model_guards import guard
-from twinmoe.torch._model_layers import ModelBlock, PackedExperts
+from twinmoe.torch._model_layers import ModelBlock, PackedExperts, take_over_wrapper
 from twinmoe.torch._model_origin import Origin
 from twinmoe.torch._model_saving import make_saveable
 from twinmoe.torch._packing_plan import Pending, place_pending
 from twinmoe.torch._quantizer import METHOD, Settings
+from twinmoe.torch._router_logits import provide_router_logits
 from twinmoe.torch._seam import is_seam
 
 # Each would have transformers load or run something other than what twinmoe reads.
@@ -47,7 +48,6 @@ _REFUSED = (
     "gguf_file",
     "ignore_mismatched_sizes",
     "key_mapping",
-    "output_router_logits",
     "quantization_config",
     "state_dict",
     "text_config",
@@ -144,6 +144,10 @@ def _load_pending(model: nn.Module, group: GroupName, batch_invariant: bool) -> 
 
                 add_hook_to_module(module, hook)
             model.set_submodule(name, module)
+            if isinstance(module, PackedExperts):
+                parent, _, own = name.rpartition(".")
+                hook = partial(take_over_wrapper, own)
+                model.get_submodule(parent).register_forward_pre_hook(hook)
 
 
 def _find_ranks(group: GroupName) -> Ranks:
@@ -209,6 +213,7 @@ def from_pretrained(
     _check_loaded(model, path, report)
     _load_pending(model, group, batch_invariant)
     guard(model)
+    provide_router_logits(model.get_decoder())
     make_saveable(model, origin)
     if group is not None:
         layers = [each for each in model.modules() if isinstance(each, ModelBlock | PackedExperts)]

@@ -37,7 +37,7 @@ class Settings(QuantizationConfigMixin):
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
     quantization_config: Settings
-    is_trainable = False
+    is_trainable = True
     is_compileable = True
 
     def __init__(self, settings: Settings, **options: Any) -> None:

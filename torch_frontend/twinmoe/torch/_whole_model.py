@@ -14,7 +14,7 @@ from twinmoe._weights.requantizing import check_steps, quantize_named
 from twinmoe._weights.trees import by_name
 from twinmoe._whole_model import Routing
 from twinmoe.torch._arguments import spec_of
-from twinmoe.torch._model_layers import ModelLayer, PackedExperts
+from twinmoe.torch._model_layers import PackedExperts
 from twinmoe.torch._modules import MoeBlock, _overwrite, _PackedModule
 from twinmoe.torch._packing import FRONTEND
 from twinmoe.torch._private import pytree as _pytree
@@ -123,13 +123,12 @@ def _describe_packed(name: str, module: Any) -> _updating.Module:
     if isinstance(module, PackedExperts):  # which a block would hold
         names = [each.rpartition(".")[0] for each in names]
     described = _updating.Module(dict.fromkeys(names), tree, partial(_write, by_name(tree)))
-    if isinstance(module, ModelLayer):
-        described = described._replace(stacking=module.stacking)
+    stacks = getattr(module, "stacks", None)
+    described = described._replace(stacking=stacks.stacking) if stacks else described
     if getattr(module, "group", None) is None:
         return described
-    count = len(tree.router.weight) if tree.router else module.layer_experts
-    first = module.find_group().rank() * (share := tree.experts.num_experts)
-    return described._replace(share=([min(first + n, count - 1) for n in range(share)], count))
+    count = stacks.num_experts if stacks else len(tree.router.weight)
+    return described._replace(share=(module.list_held(count), count))
 
 
 def _list_modules(model: nn.Module) -> Iterator[_updating.Module]:

@@ -1,0 +1,186 @@
+"""What `from_pretrained` returns under peft and Trainer, against transformers' own model."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("peft")
+
+import peft
+
+import twinmoe.torch as tm
+from examples import finetune
+from tests.support import oracle
+from tests.support.every_model import load_any_reference, round_projections, save_any_model
+from tests.support.pretrained import load
+from tests.support.small_models import TOKENS, logits, make_tokenizer, save_model
+
+EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+each_way = pytest.mark.parametrize("way", ["load_adapter", "peft", "beside"])
+
+
+def adapt(model, seed=0, **options):
+    """With a LoRA that is not zero."""
+    torch.manual_seed(seed)
+    options = {"r": 4, "lora_alpha": 2, "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(**options)).eval()
+
+
+def with_adapter(way, folder, adapter, **options):
+    if way == "beside":
+        for file in adapter.glob("adapter_*"):
+            file.rename(folder / file.name)
+        return load(folder, **options)
+    if way == "peft":
+        return peft.PeftModel.from_pretrained(load(folder, **options), adapter)
+    model = load(folder, **options)
+    model.load_adapter(str(adapter))
+    return model
+
+
+def assert_close(got, want, limit=0.01):
+    """The median, since rounding may flip a near tie in one token's routing."""
+    assert np.median(oracle.relative_error(logits(got), logits(want), axis=-1)) < limit
+
+
+def find_gradients(model, **options):
+    tokens = TOKENS.to(model.device)
+    model.zero_grad()
+    (1024 * model(tokens, labels=tokens, **options).loss).backward()  # or float16 underflows
+    return {n: p.grad.float().cpu() for n, p in model.named_parameters() if p.grad is not None}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3_moe", EXPERTS),
+        ("mixtral", {"target_modules": ["o_proj", "w1", "w2", "w3"]}),  # which peft fuses
+        ("gpt_oss", EXPERTS),
+        ("llama4_text", EXPERTS),
+        ("nemotron_h", {"target_parameters": ["experts.up_proj"]}),
+        ("dots1", EXPERTS | {"rank_pattern": {"down_proj": 8}}),  # which keeps its own router
+    ],
+)
+def test_an_adapter_trains_here_and_runs_on_the_plain_model(tmp_path, device, model_type, options):
+    folder = save_any_model(tmp_path / "model", model_type)
+    twin = round_projections(folder)
+    model = adapt(load(folder, device_map=device), **{"target_modules": ["o_proj"]} | options)
+    model.save_pretrained(tmp_path / "adapter")
+    plain = load_any_reference(twin)
+    reference = peft.PeftModel.from_pretrained(
+        plain, tmp_path / "adapter", is_trainable=True
+    ).eval()
+    assert_close(model, reference)
+    got, want = find_gradients(model), find_gradients(reference)
+    assert got.keys() == want.keys()
+    assert any(".experts." in name for name in got)
+    assert max(oracle.relative_error(got[name], want[name]) for name in want) < 0.02
+    with model.disable_adapter(), reference.disable_adapter():
+        assert_close(model, reference)
+        without = logits(model)
+    assert oracle.relative_error(logits(model), without) > 0.03
+
+
+@each_way
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], r".*\.(o|down)_proj"])
+def test_the_plain_models_adapter_runs_here(plain, twin, tmp_path, device, way, targets):
+    reference = adapt(load_any_reference(twin), target_modules=targets, lora_alpha=8)
+    reference.save_pretrained(tmp_path / "adapter")
+    assert oracle.relative_error(logits(reference), logits(load_any_reference(twin))) > 0.05
+    assert_close(with_adapter(way, plain, tmp_path / "adapter", device_map=device), reference)
+
+
+@each_way
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": r".*\.(o|down)_proj"}, EXPERTS | {"modules_to_save": ["gate"]}],
+    ids=["shared", "router"],
+)
+def test_an_adapter_for_the_rest_of_a_block_is_refused(tmp_path, way, options):
+    folder = save_model(tmp_path / "model", "deepseek_v3")
+    options = {"target_modules": ["o_proj"]} | options
+    adapt(load_any_reference(folder), **options).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.(shared|gate).* only on its stacks"):
+        with_adapter(way, folder, tmp_path / "adapter")
+
+
+def test_several_adapters_states_and_what_needs_plain_weights(plain, twin):
+    options = EXPERTS | {"target_modules": ["q_proj"]}
+    model, reference = adapt(load(plain), **options), adapt(load_any_reference(twin), **options)
+    for each in model, reference:
+        torch.manual_seed(1)
+        each.add_adapter("second", peft.LoraConfig(r=2, init_lora_weights=False, **options))
+        each.base_model.set_adapter(["default", "second"])
+    model.load_state_dict({n: t for n, t in reference.state_dict().items() if "lora" in n}, False)
+    assert_close(model, reference)
+    assert all(parameter.numel() for parameter in model.parameters())
+    copied = copy.deepcopy(model).half()
+    copied.load_state_dict(model.state_dict())
+    assert_close(copied, model)
+    with pytest.raises(ValueError, match="adapter_names is not supported"):
+        model(TOKENS, adapter_names=["default", "second"])
+    for model in (
+        adapt(load(plain), **t)
+        for t in ({"target_modules": ["q_proj"]}, EXPERTS | {"target_modules": []})
+    ):
+        with pytest.raises(ValueError, match="a packed layer has no plain weight"):
+            model.merge_and_unload()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "phimoe"])
+def test_router_logits_and_the_load_balancing_loss(tmp_path, device, model_type):
+    folder = save_any_model(tmp_path, model_type)
+    model, reference = load(folder, device_map=device), load_any_reference(folder)
+    model.gradient_checkpointing_enable()
+    outputs = [
+        each.train(each is model and model_type != "phimoe")(
+            TOKENS.to(each.device), output_router_logits=True, use_cache=False
+        )
+        for each in (model, reference)
+    ]
+    got, want = (torch.stack(each.router_logits).detach().float().cpu() for each in outputs)
+    assert np.median(oracle.relative_error(got, want, axis=-1)) < 0.01
+    assert outputs[0].aux_loss.item() == pytest.approx(outputs[1].aux_loss.item(), 0.01)
+    for each in outputs:
+        (256 * each.aux_loss).backward()
+    got, want = (
+        each.get_input_embeddings().weight.grad.float().cpu() for each in (model, reference)
+    )
+    assert oracle.relative_error(got, want) < 0.05
+    assert not model(TOKENS.to(device)).router_logits
+
+
+def test_router_logits_follow_the_option_or_are_refused(plain, tmp_path):
+    assert len(load(plain, output_router_logits=True)(TOKENS).router_logits) == 1
+    with pytest.raises(ValueError, match="output_router_logits is not supported"):
+        load(save_model(tmp_path / "other", "deepseek_v3"))(TOKENS, output_router_logits=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_the_same_routing(plain, reentrant):
+    model = adapt(load(plain), target_modules=["q_proj"], **EXPERTS).train()
+    with tm.record_routing(model) as routing:
+        own = find_gradients(model)
+    ids = (routing.ids + 1) % 4
+    with tm.replay_routing(model, ids):
+        want = find_gradients(model)
+    assert not any(torch.equal(want[name], own[name]) for name in own)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    with tm.replay_routing(model, ids), tm.record_routing(model) as again:
+        torch.testing.assert_close(find_gradients(model), want, rtol=0, atol=0)
+        late = model(TOKENS, labels=TOKENS).loss
+    assert again.ids.shape[1] == 2 * TOKENS.shape[1]
+    with pytest.raises(RuntimeError, match="backward must run within the same replay_routing"):
+        late.backward()
+
+
+def test_the_example_tracks_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr(finetune, "topics", {"": " ".join(f"w{n * n % 61}" for n in range(32))})
+    make_tokenizer().save_pretrained(folder := save_model(tmp_path / "model", "granitemoe"))
+    options = ["--steps", "6", "--tokens", "16", "--passages", "1", "--compare"]
+    losses = finetune.main([str(folder), "--output", str(tmp_path / "adapter"), *options])
+    assert losses["twinmoe"][-1] < losses["twinmoe"][0] - 0.2
+    np.testing.assert_allclose(losses["twinmoe"], losses["transformers"], 0.01)
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()

@@ -1,0 +1,56 @@
+"""`output_router_logits` for a model whose routers run within `moe_block`, which keeps no logits.
+
+They are computed again once the decoder has run. Within its layers that would be one more step for
+activation checkpointing to repeat, at a time when nothing says any longer that it is wanted.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from twinmoe.torch._model_layers import ModelBlock
+from twinmoe.torch._modules import _rows
+
+
+def _list_blocks(decoder: nn.Module) -> list[ModelBlock]:
+    return [module for module in decoder.modules() if isinstance(module, ModelBlock)]
+
+
+def _is_wanted(decoder: Any, kwargs: dict[str, Any]) -> bool:
+    wanted = kwargs.get("output_router_logits")
+    return bool(
+        getattr(decoder.config, "output_router_logits", False) if wanted is None else wanted
+    )
+
+
+def _begin(decoder: nn.Module, _: object, kwargs: dict[str, Any]) -> None:
+    if _is_wanted(decoder, kwargs):
+        for block in _list_blocks(decoder):
+            block.inputs = []
+
+
+def _find_logits(block: ModelBlock, x: Tensor) -> Tensor:
+    router, rows = block.block.router, _rows(x)
+    bias = None if router.bias is None else router.bias.to(rows.dtype)
+    return torch.nn.functional.linear(rows, router.weight.to(rows.dtype), bias)
+
+
+def _end(decoder: nn.Module, _: object, kwargs: dict[str, Any], output: Any) -> None:
+    if not _is_wanted(decoder, kwargs):
+        return
+    inputs = [(block, x) for block in _list_blocks(decoder) for x in block.inputs or ()]
+    for block in _list_blocks(decoder):
+        block.inputs = None
+    if output is None:  # the call has raised
+        return
+    if not hasattr(output, "router_logits"):
+        raise ValueError(
+            f"output_router_logits is not supported: a {type(output).__name__} cannot hold them"
+        )
+    output["router_logits"] = tuple(_find_logits(block, x) for block, x in inputs)
+
+
+def provide_router_logits(decoder: nn.Module) -> None:
+    if _list_blocks(decoder):
+        decoder.register_forward_pre_hook(_begin, with_kwargs=True)
+        decoder.register_forward_hook(_end, with_kwargs=True, always_call=True)
