@@ -36,8 +36,11 @@ def iota(layout: Any, dtype: Any, shape: tuple[int, ...], axis: int) -> jax.Arra
     return plgpu.broadcasted_iota(dtype, shape, axis, layout=layout)
 
 
-def gather(layout: Any, ref: Any, *indices: jax.Array) -> jax.Array:
-    """`ref[indices]`, which Pallas does not lower on this back end: a load for each element."""
+def gather(layout: Any, ref: Any, entry: jax.Array, *indices: jax.Array) -> jax.Array:
+    """`ref[entry, *indices]`, which Pallas does not lower on this back end: a load an element.
+
+    `entry` is a scalar. None of the `indices` may be a constant, which Mosaic fails to compile.
+    """
     result = plgpu.ShapeDtypeStruct(indices[0].shape, ref.dtype, layout=layout)
 
     arguments = plgpu.RefType(**_READ_ONLY), *[layout] * len(indices)
@@ -58,5 +61,5 @@ def gather(layout: Any, ref: Any, *indices: jax.Array) -> jax.Array:
         signed = mgpu.utils.is_signed(ref.dtype)
         return mgpu.FragmentedArray(_registers=registers, _layout=first.layout, _is_signed=signed)
 
-    values: jax.Array = load(ref, *indices)
+    values: jax.Array = load(ref.at[entry], *indices)
     return values

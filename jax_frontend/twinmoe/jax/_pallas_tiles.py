@@ -88,9 +88,9 @@ def decode_tile(
 
         iota, fetch = partial(_mosaic.iota, layout), partial(_mosaic.gather, layout)
     rows, columns = (iota(jnp.int32, shape, axis) + corner[axis] for axis in (0, 1))
-    wanted = (rows * 0 + expert, count), (rows, height), (columns, width)
+    wanted = (jnp.asarray(expert), count), (rows, height), (columns, width)
     inside = [(index >= 0) & (index < size) for index, size in wanted]
-    experts, rows, columns = (jnp.clip(index, 0, size - 1) for index, size in wanted)
+    own, rows, columns = (jnp.clip(index, 0, size - 1) for index, size in wanted)
     rows = rows * parts + part
     panels, row = rows >> 6, rows & ATOM - 1
 
@@ -98,20 +98,17 @@ def decode_tile(
     bits = 8 * packed.codes.dtype.itemsize // per_element
     word, field = _place(row, columns & ATOM - 1, bits)
     element = word * 2 + field if bits == 16 else word
-    values = fetch(packed.codes, experts, panels, columns >> 6, element)
+    values = fetch(packed.codes, own, panels, columns >> 6, element)
     if packed.scales is not None:
         codes = values >> field * bits & 2**bits - 1
         groups = columns >> (packed.group_size or 2**30).bit_length() - 1
-        scales = fetch(packed.scales, experts, panels, groups, row)
+        scales = fetch(packed.scales, own, panels, groups, row)
         zero = 2 ** (bits - 1)
         if packed.zeros is not None:
-            zero = fetch(packed.zeros, experts, panels, groups, row).astype(jnp.int32)
+            zero = fetch(packed.zeros, own, panels, groups, row).astype(jnp.int32)
         values = _decode(format, codes, zero, scales)
     if packed.global_scales is not None:
-        first = rows * 0
-        pair = [
-            fetch(packed.global_scales, experts, first, first + n, first + part) for n in (0, 1)
-        ]
+        pair = [jnp.full(shape, packed.global_scales[own, 0, n, part]) for n in (0, 1)]
         values = divide(values * pair[0], pair[1])
     return jnp.where(inside[0] & inside[1] & inside[2], values.astype(jnp.float32), 0)
 
