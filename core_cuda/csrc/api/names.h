@@ -42,7 +42,7 @@ class NameTable {
  public:
   static constexpr size_t kMaxEntries = 64;  // as many as a torch op may have arguments
 
-  NameTable() { entries_.reserve(24); }  // XLA's calls are parsed each time, and seldom have more
+  NameTable() { entries_.reserve(24); }  // calls seldom have more
 
   const std::vector<Entry>& entries() const { return entries_; }
 

@@ -1,14 +1,18 @@
 // XLA FFI handlers. They only translate buffers and attributes for the C ABI.
 #include <algorithm>
+#include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
-#include "api/twinmoe.h"
+#include "api/names.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
 
 namespace ffi = xla::ffi;
+
+constexpr size_t kMaxKnownCalls = 1024;  // on each thread
 
 const char* dtype_name(ffi::DataType type) {
   switch (type) {
@@ -50,12 +54,30 @@ ffi::Error run(int32_t device, void* stream, ffi::RemainingArgs operands,
                       {}});
     std::copy(shape.begin(), shape.end(), arrays.back().shape);
   }
-  const std::string op_text(op), names_text(names), options_text(options);
-  const TwinmoeCall call{
-      op_text.c_str(), names_text.c_str(), arrays.data(), options_text.c_str(), device, stream,
-      nullptr};
-  const char* error = twinmoe_run(&call);
-  return error ? ffi::Error::Internal(error) : ffi::Error::Success();
+
+  // The three texts, each ended by a zero, and then all else that parsing depends on.
+  thread_local std::string key;
+  key.clear();
+  for (const std::string_view text : {op, names, options}) key.append(text).push_back(0);
+  for (const TwinmoeArray& array : arrays) key.append(array.dtype);
+  const auto describe = [&](const std::string& texts, const TwinmoeNames* parsed) {
+    const char* const after_op = texts.data() + op.size() + 1;
+    return TwinmoeCall{texts.data(), after_op, arrays.data(), after_op + names.size() + 1,
+                       device,       stream,   parsed};
+  };
+
+  // Outside a command buffer this runs for every call, and parsing would be much of its time. A
+  // call is remembered once it has run unparsed, which checks its names.
+  thread_local std::unordered_map<std::string, std::optional<TwinmoeNames>> known;
+  const auto found = known.find(key);
+  const TwinmoeCall call = describe(key, found == known.end() ? nullptr : &*found->second);
+  if (const char* error = twinmoe_run(&call)) return ffi::Error::Internal(error);
+  if (!call.parsed) {
+    if (known.size() >= kMaxKnownCalls) known.clear();
+    auto& [texts, parsed] = *known.try_emplace(key).first;
+    parsed.emplace(describe(texts, nullptr));
+  }
+  return ffi::Error::Success();
 }
 
 // Adds what both platforms' handlers take: any arrays, and the three texts of a TwinmoeCall.
