@@ -1,5 +1,6 @@
 """Training across ranks: expert parallelism in both frameworks, and DDP and FSDP2."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import twinmoe.torch as tm
 from tests.support.gradients import assert_near, lora_operands, pull_back, random_like, random_lora
 from tests.support.harness import HOST, Torch, assert_same_bits, tree_map
-from tests.support.layers import random_layer
+from tests.support.layers import full_block, random_layer
 from tests.support.threaded_ranks import own_rows, shard
 from tests.support.torch_cases import INTER, E, H, make_block, make_inputs
 from tests.support.torch_ranks import put, ranks, two_ranks  # noqa: F401
@@ -106,6 +107,26 @@ def test_jax_has_the_same_bits(ranks, mode, batch_invariant):  # noqa: F811
     function, arguments = sharded(run, make_mesh((2,)), make_case()[:3])
     got = as_named(*tree_map(np.asarray, function(*arguments), jax.Array))
     assert_same_bits(got, on_ranks(ranks, (5, 5), mode=mode, batch_invariant=batch_invariant))
+
+
+def _block(rank, world):
+    block, x = put(full_block(4, 80, 48)), put(random_like(np.empty((5, 80), "bfloat16"), rank))
+
+    def run(block, **options):
+        leaves = [array.clone().requires_grad_() for array in (x, block.router.weight)]
+        block = replace(block, router=replace(block.router, weight=leaves[1]))
+        return torch.autograd.grad(tm.moe_block(leaves[0], block, **options), leaves, x)
+
+    own = replace(block, experts=put(shard(full_block(4, 80, 48).experts, rank, world)))
+    for got, want in zip(run(own, group=dist.group.WORLD), run(block), strict=True):
+        assert (got - want).norm() < 0.01 * want.norm()
+    with pytest.raises(ValueError, match="pass them as lora="):
+        tm.MoeBlock(own, group=dist.group.WORLD).set_lora(tm.Lora())
+
+
+@two_ranks
+def test_a_block_over_ranks(ranks):  # noqa: F811
+    ranks.run(_block)
 
 
 def _data_parallel(rank, world, kind):

@@ -24,8 +24,10 @@ from tests.support.gradients import (
 )
 from tests.support.harness import HOST, Jax, Torch, assert_same_bits, leaves, tree_map
 from tests.support.jax_ranks import make_mesh, place
-from tests.support.layers import INT4_ASYM, random_dense, random_layer
+from tests.support.layers import INT4_ASYM, Layer, random_dense, random_layer
+from tests.support.mixed_checkpoints import three_formats
 from tests.support.oracle import relative_error
+from tests.support.small_checkpoints import Checkpoint
 from twinmoe.jax.nnx import MoeBlock
 
 ROUTED, SHARED = random_layer(4, 80, 48, bias="float32"), random_layer(1, 80, 32, INT4_ASYM)
@@ -205,6 +207,47 @@ def test_a_module_has_its_adapters_as_params(sharded):
     want = jax.grad(lambda lora: (tm.moe_block(X, block, lora=lora) * DY).sum())(LORA)
     assert list(got) == ["adapters"]
     assert_alike(tm.Lora(**nnx.to_pure_dict(got)["adapters"], scale=LORA.scale), want)
+
+
+def test_mixed_formats_share_one_adapter(tmp_path):
+    checkpoint = three_formats()
+    layer = Layer(INT4_ASYM, (None,) * 3)
+    layer.values = tuple(checkpoint.experts)
+    (x, ids, weights), lora = layer.inputs(16, 2), random_lora(layer)
+    experts, dy = tm.load_block(checkpoint.save(tmp_path), 1, "cpu").experts, random_like(x)
+
+    def run(module, frozen, x, weights, lora):
+        return module.moe(x, frozen[0], frozen[1], weights, lora=lora)
+
+    plain = partial(plain_moe, layer, ids, scale=lora.scale)
+    want = expected(plain, dy, x=x, weights=weights, **lora_operands(lora))
+    for y, (dx, d_weights, d_lora) in (
+        on_host(with_gradients(partial(run, tm, (experts, ids)), dy, x, weights, lora)),
+        in_torch("cpu", run, dy, (on_host(experts), ids), x, weights, lora),
+    ):
+        assert_near({"y": y, "x": dx, "weights": d_weights} | lora_operands(d_lora), want)
+
+
+@pytest.mark.parametrize("kind", list(jax.sharding.AxisType)[:2], ids=lambda kind: kind.name)
+def test_channels_cut_over_a_mesh(tmp_path, kind):
+    mesh, folder = (
+        make_mesh((2, 2), ("ep", "tp"), kind),
+        Checkpoint(intermediate=128).save(tmp_path),
+    )
+    x = random_like(np.empty((8, 128), "bfloat16"))
+
+    def run(block, x):
+        def function(x, weight):
+            return tm.moe_block(x, replace(block, router=replace(block.router, weight=weight)))
+
+        return with_gradients(function, x, x, block.router.weight)
+
+    want = run(tm.load_block(folder, 1, "cpu"), x)
+    block = tm.load_block(folder, 1, jax.NamedSharding(mesh, P("ep", "tp")))
+    with jax.set_mesh(mesh):
+        assert_alike(jax.jit(run)(block, place(x, mesh, P())), want)
+        with pytest.raises(ValueError, match="lora cannot go with experts whose channels are cut"):
+            tm.moe_block(x, block, lora=LORA)
 
 
 def test_other_derivatives_raise():

@@ -16,6 +16,7 @@ from tests.support.gradients import (
     pull_back,
     random_like,
     random_lora,
+    wide,
 )
 from tests.support.harness import HOST, assert_same_bits, each_dtype, every_kernel, only, sanitized
 from tests.support.layers import (
@@ -28,6 +29,7 @@ from tests.support.layers import (
     SCHEMES,
     Dense,
     Scheme,
+    full_block,
     random_dense,
     random_layer,
 )
@@ -150,6 +152,47 @@ def test_idle_slots_and_experts_get_zeros(backend, ranks):
     assert not clean["weights"][idle].any()
     assert not clean["x"][0].any()
     assert not any(clean[name][2].any() for name in lora_operands(lora))
+
+
+@every_kernel
+def test_a_down_of_another_format(backend):
+    layer = random_layer(2, 64, 64, down_scheme=Scheme("int8_asym", None, "float32"))
+    check(backend, layer, *layer.inputs(5, 2))
+
+
+@small_kernels
+def test_a_map_of_experts_and_tokens_in_fp8(backend):
+    layer, expert_map = random_layer(2, 128, 32), np.array([1, -1, 0], np.int32)
+    x, _, weights = layer.inputs(6, 2)
+    codes, ids = x.astype("float8_e4m3fn"), np.arange(12, dtype=np.int32).reshape(6, 2) % 3
+    lora, dy = random_lora(layer, (0, 0, 8)), random_like(x)
+    given = {"expert_map": expert_map, "x_scales": np.ones((6, 1), np.float32), "lora": lora}
+    got = pull_back(backend, core.moe, dy, codes, layer.experts, ids, weights, None, False, **given)
+    plain = partial(plain_moe, layer, expert_map[ids], wide(codes), scale=lora.scale)
+    assert_near(got, expected(plain, dy, weights=weights, **lora_operands(lora)))
+
+
+@every_kernel
+def test_a_gated_shared_expert(backend):
+    block, x = full_block(4, 80, 48), random_like(np.empty((20, 80), "bfloat16"), 1)
+    arguments = core.moe_block, random_like(x), x, block, None, False
+    got, want = pull_back(backend, *arguments), pull_back(HOST, *arguments)
+    assert_same_bits(got["y"], backend.moe_block(x, block))
+    assert_near(got, {name: array.astype(float) for name, array in want.items()})
+
+
+@every_kernel
+@pytest.mark.parametrize("ranks", [None, (8, 8, 8)])
+def test_a_tokens_gradient_can_be_invariant(backend, ranks):
+    layer = random_layer(2, 128, 64)
+    (x, ids, weights), lora = layer.inputs(100, 2), ranks and random_lora(layer, ranks)
+
+    def run(rows):
+        arguments = random_like(x)[rows], x[rows], layer.experts, ids[rows], weights[rows]
+        got = pull_back(backend, core.moe, *arguments, None, True, lora=lora)
+        return got["y"][-2:], got["x"][-2:], got["weights"][-2:]
+
+    assert_same_bits(run(slice(98, None)), run(slice(None)))
 
 
 @small_kernels
