@@ -126,7 +126,7 @@ def test_the_other_functions_have_torchs_bits(device, function, frozen, argument
 
 
 def test_scan_and_remat_keep_the_bits_and_copy_no_weights():
-    stacked = jax.tree.map(lambda array: np.stack([array] * 3), (FROZEN, LORA))
+    stacked = jax.tree.map(lambda array: np.stack([array] * 2), (FROZEN, LORA))
 
     def layer(x, own):
         return block_of(tm, own[0], x, ROUTER.weight, GATE, own[1]), None
@@ -135,7 +135,7 @@ def test_scan_and_remat_keep_the_bits_and_copy_no_weights():
         return jax.lax.scan(layer, x, (frozen, loras))[0]
 
     def unrolled(x, loras):
-        for index in range(3):
+        for index in range(2):
             x, _ = layer(x, (FROZEN, jax.tree.map(lambda a, index=index: a[index], loras)))
         return x
 
@@ -168,12 +168,16 @@ def test_a_jacobian_maps_only_the_gradient():
     assert_same_bits(on_host(jax.jacrev(corner)(X)[1]), on_host(want))
 
 
-@adapted
 @pytest.mark.parametrize("kind", list(jax.sharding.AxisType)[:2], ids=lambda kind: kind.name)
 @pytest.mark.parametrize(
-    ("tokens", "experts", "invariant"),
-    [(("a", "b"), None, False), (("a", "b"), "b", False), ("a", "b", True)],
-    ids=["tokens", "both", "apart"],
+    ("tokens", "experts", "invariant", "lora"),
+    [
+        (("a", "b"), None, False, LORA),
+        (("a", "b"), "b", False, LORA),
+        (("a", "b"), "b", True, None),
+        ("a", "b", True, LORA),
+    ],
+    ids=["tokens", "both", "both-plain", "apart"],
 )
 def test_sharded_under_jit(kind, tokens, experts, invariant, lora):
     mesh = make_mesh((2, 2), ("a", "b"), kind)

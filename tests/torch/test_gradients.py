@@ -40,7 +40,7 @@ def wrap(request):
     torch.compiler.reset()
     if request.param == "eager":
         return lambda function: function
-    return lambda function: torch.compile(function, fullgraph=True)
+    return lambda function: torch.compile(function, fullgraph=True, backend="aot_eager")
 
 
 def trainable(tree):

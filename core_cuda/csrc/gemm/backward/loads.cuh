@@ -14,7 +14,8 @@ __device__ __forceinline__ unsigned swizzle(unsigned vector) {
   return vector ^ (Bits == 8 ? vector / 8 % 2 * 4 : vector / (Bits / 4 * kLanes) * 2);
 }
 
-// Walks down the panels of one tile. `thread` is one of `kLoadingThreads`.
+// Walks down the panels of one tile. `thread` is one of `kLoadingThreads`. On Hopper these compete
+// with the consumers for issue slots, so whatever can be is worked out once.
 //
 // Rows and atoms past the end keep stale values, which reach only sums that are never stored.
 template <class Codec, Geometry G>
@@ -34,59 +35,85 @@ class Loader {
       const int row = block.first + min(int(thread / 8) + i * kRowsPerPass, block.count - 1);
       rows_[i] = places ? places[row] : row;
     }
-    const int first = tile * G.columns(), group = first >> matrix.group_shift;
+    inputs_ = gemm.input.values.as<char>() + thread % 8 * 16;
+    inputs_left_ = matrix.rows - thread % 8 * 8;
     codes_ = reinterpret_cast<const char*>(matrix.atom<G.bits>(block.expert, 0, tile * G.atoms)) +
              thread * 16;
     atoms_ = matrix.atoms() - tile * G.atoms;
-    line_ = matrix.matrix(block.expert) * matrix.panels() * matrix.groups + group;
-    lines_ = min(max(G.columns() >> matrix.group_shift, 1), matrix.groups - group);
+
+    const int group = tile * G.columns() >> matrix.group_shift;
+    const int64_t line = matrix.matrix(block.expert) * matrix.panels() * matrix.groups + group;
+    const int lines = min(max(G.columns() >> matrix.group_shift, 1), matrix.groups - group);
+    const auto find = [&](const void* array, unsigned line_bytes) -> Lines {
+      return {static_cast<const char*>(array) + line * line_bytes + thread * 16,
+              matrix.groups * line_bytes, thread * 16 < lines * line_bytes};
+    };
+    scales_ = find(matrix.scales.data, kAtom * matrix.scales.element_bytes());
+    zeros_ = find(matrix.zeros, kAtom);
   }
 
-  __device__ __forceinline__ void load(char* stage, unsigned panel) {
-    const PackedMatrix& matrix = gemm_.matrix;
+  // The next panel.
+  __device__ __forceinline__ void load(char* stage) {
+    if (atoms_ >= G.atoms) [[likely]] {
 #pragma unroll
-    for (int i = 0; i < G.atoms * kAtomPasses; ++i) {
-      const unsigned own = i % kAtomPasses * kThreads + thread_;
-      const unsigned vector = swizzle<G.bits>(own);
-      ptx::cp_async_if(i / kAtomPasses < atoms_,
-                       stage + G.codes() + i / kAtomPasses * G.atom_bytes() + vector * 16,
-                       codes_ + i * kThreads * 16);
+      for (int atom = 0; atom < G.atoms; ++atom) load_atom(stage, atom);
+    } else {
+#pragma unroll 1
+      for (int atom = 0; atom < atoms_; ++atom) load_atom(stage, atom);
     }
-    if constexpr (Codec::kScales != Scales::kNone)
-      load_lines(stage + G.scales(), matrix.scales.data, kAtom * matrix.scales.element_bytes());
-    if constexpr (Codec::kZeroPoints) load_lines(stage + G.zeros(), matrix.zeros, kAtom);
-    codes_ += unsigned(matrix.atoms() * G.atom_bytes());
-    line_ += matrix.groups;
-    load_inputs(stage, panel);
+    codes_ += unsigned(gemm_.matrix.atoms() * G.atom_bytes());
+    if constexpr (Codec::kScales != Scales::kNone) load_lines(stage + G.scales(), scales_);
+    if constexpr (Codec::kZeroPoints) load_lines(stage + G.zeros(), zeros_);
+    load_inputs<1, kPasses>(stage);
+    inputs_ += G.kRowBytes, inputs_left_ -= kAtom;
   }
 
  private:
-  __device__ __forceinline__ void load_lines(char* target, const void* lines,
-                                             unsigned bytes) const {
-    ptx::cp_async_if(thread_ * 16 < lines_ * bytes, target + thread_ * 16,
-                     static_cast<const char*>(lines) + uint64_t{line_} * bytes + thread_ * 16);
+  // The thread's 16 bytes of the tile's lines of scales or zero points.
+  struct Lines {
+    const char* source;
+    unsigned panel_bytes;
+    bool wanted;
+  };
+
+  __device__ __forceinline__ void load_atom(char* stage, int atom) const {
+#pragma unroll
+    for (int i = 0; i < kAtomPasses; ++i) {
+      ptx::cp_async(
+          stage + G.codes() + atom * G.atom_bytes() + swizzle<G.bits>(i * kThreads + thread_) * 16,
+          codes_ + atom * G.atom_bytes() + i * kThreads * 16);
+    }
   }
 
-  // Inputs past the matrix's last row become zeros.
-  __device__ __forceinline__ void load_inputs(char* stage, unsigned panel) const {
-    const unsigned token = thread_ / 8, vector = thread_ % 8, first = panel * kAtom + vector * 8;
-    const char* const source = gemm_.input.values.as<char>() + 2 * first;
-    const unsigned stride = ptx::fresh(2 * gemm_.input.stride);  // or each row would take a pointer
-    char* const target = stage + token * G.kRowBytes + (vector ^ token % 8) * 16;
+  __device__ __forceinline__ void load_lines(char* target, Lines& lines) const {
+    ptx::cp_async_if(lines.wanted, target + thread_ * 16, lines.source);
+    lines.source += lines.panel_bytes;
+  }
+
+  // Takes the fewest passes that cover the block, which repeat its last row. Inputs past the
+  // matrix's last row become zeros.
+  template <int Fewest, int Most>
+  __device__ __forceinline__ void load_inputs(char* stage) const {
+    if constexpr (constexpr int kMiddle = (Fewest + Most) / 2; Fewest < Most) {
+      count_ <= kMiddle* kRowsPerPass ? load_inputs<Fewest, kMiddle>(stage)
+                                      : load_inputs<kMiddle + 1, Most>(stage);
+    } else {
+      const unsigned token = thread_ / 8, vector = thread_ % 8;
+      const unsigned stride = ptx::fresh(2 * gemm_.input.stride);  // or each row keeps a pointer
+      char* const target = stage + token * G.kRowBytes + (vector ^ token % 8) * 16;
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      if (i % 2 == 0 && i * kRowsPerPass >= count_) break;
-      ptx::cp_async_zfill_if(
-          int(token) + i * kRowsPerPass < count_, target + i * kRowsPerPass * G.kRowBytes,
-          source + uint64_t{rows_[i]} * stride, first < unsigned(gemm_.matrix.rows));
+      for (int i = 0; i < Most; ++i) {
+        ptx::cp_async_zfill_if(true, target + i * kRowsPerPass * G.kRowBytes,
+                               inputs_ + uint64_t{rows_[i]} * stride, inputs_left_ > 0);
+      }
     }
   }
 
   const BackwardGemm& gemm_;
   unsigned thread_;
-  int count_, atoms_;
-  const char* codes_;
-  unsigned line_, lines_;  // the first line of scales, and how many the tile has
+  int count_, atoms_, inputs_left_;
+  const char *inputs_, *codes_;
+  Lines scales_, zeros_;
   unsigned rows_[kPasses];
 };
 

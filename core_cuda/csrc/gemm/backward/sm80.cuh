@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(Geometry::kLoadingThreads, 2)
   for (int next = 0; next < panels + kStages - 1; ++next) {
     ptx::cp_async_wait<kStages - 2>();
     __syncthreads();
-    if (next < panels) loader.load(stage_of(next), next);
+    if (next < panels) loader.load(stage_of(next));
     ptx::cp_async_commit();
     if (next < kStages - 1) continue;
     const char* const stage = stage_of(next + 1);

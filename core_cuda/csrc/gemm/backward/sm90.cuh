@@ -73,7 +73,7 @@ class Sm90Pipeline {
 #pragma unroll 1
     for (int panel = 0; panel < gemm_.matrix.panels(); ++panel) {
       ptx::wait(empty(stage_), phase_ ^ 1);  // which passes at once for a stage not yet used
-      loader.load(stage(), panel);
+      loader.load(stage());
       ptx::cp_async_arrive(full(stage_));
       advance();
     }
