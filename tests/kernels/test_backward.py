@@ -195,6 +195,15 @@ def test_a_tokens_gradient_can_be_invariant(backend, ranks):
     assert_same_bits(run(slice(98, None)), run(slice(None)))
 
 
+@only("torch")
+def test_a_forward_pass_in_several_parts(backend):
+    """It takes 2^20 slots at a time, and each part must save to its own place."""
+    layer = random_layer(2, 16, 16)
+    x, ids = layer.inputs(1030, 1)[0], np.full((1030, 1024), -1, np.int32)
+    ids[:, [5, -1]] = 0, 1
+    check(backend, layer, x, ids, np.ones(ids.shape, np.float32), random_lora(layer))
+
+
 @small_kernels
 def test_no_tokens(backend):
     layer = random_layer(2, 64, 32)

@@ -106,6 +106,7 @@ def pull_back(backend, function, dy, *args, **kwargs):
         derivative, settings = DERIVATIVES[op], dict(zip(op.options, options, strict=True))
         results, saved = derivative.forward(backend.call, given)
         wanted = [name for name in derivative.operands if given.get(name) is not None]
+        wanted = wanted[given.get("x_scales") is not None :]  # an x in FP8 has none
         gradients = derivative.backward(backend.call, saved | settings, wanted, backend.put(dy))
         found.update({name: gradients[name] for name in wanted if name in gradients})
         found["y"] = results[derivative.results[0]]

@@ -172,6 +172,8 @@ def test_a_module_trains_its_own_adapters(device):
     twin.set_lora(make_lora(device))
     twin.load_state_dict(module.state_dict())
     assert_same(twin(x), module(x))
+    torch.compile(twin, fullgraph=True, backend="aot_eager")(x).sum().backward()
+    assert_same(twin.lora.up_a.grad, *torch.autograd.grad(module(x).sum(), module.lora.up_a))
     assert twin.bfloat16().lora.up_a.dtype == torch.bfloat16
     twin.set_lora(None)
     assert_same(twin(x), tm.moe_block(x, module.block))
@@ -201,6 +203,13 @@ def test_what_lora_cannot_go_with():
     arguments |= {"x": arguments["x"].to(torch.float8_e4m3fn), "x_scales": torch.ones(5, 1)}
     with pytest.raises(ValueError, match="lora on gate or up cannot go with x_scales"):
         tm.moe(**arguments)
+
+
+def test_tokens_in_fp8_have_no_gradient():
+    arguments = moe_arguments("cpu") | {"x_scales": torch.ones(5, 1)}
+    arguments["x"] = arguments["x"].to(torch.float8_e4m3fn).requires_grad_()
+    with refused("moe"):
+        tm.moe(**arguments).sum().backward()
 
 
 def test_packed_weights_are_frozen(device, wrap):

@@ -81,6 +81,8 @@ def _layer(op: Op, forward: Op, backward: Op) -> Derivative:
         return tuple(made[name] for name in op.results), saved
 
     def differentiate(call: Call[Any], saved: Named, wanted: Wanted, dy: Any) -> Named:
+        if "x" in wanted and "x" not in saved:  # it is in FP8
+            raise NotImplementedError(explain_refusal(op, "x"))
         made = run_named(call, backward, _NO_LORA | saved | {"dy": dy})
         lora = {name: made[name.replace("lora_", "d_")] for name in LORA_OPERANDS}
         return {"x": made["dx"], "weights": made["d_weights"], "addend": dy, **lora}
