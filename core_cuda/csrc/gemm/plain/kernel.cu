@@ -149,14 +149,15 @@ __device__ __forceinline__ auto operand_of(const RowView& rows, RowBlock block, 
 
 // Along the grid's x come a block's tiles of columns, which share its rows in L2, and then the
 // blocks. Those along y divide the rows.
-template <PlainTile Tile, bool Transposed>
+template <bool ToRank, bool Transposed>
 __global__ void __launch_bounds__(kThreads, 3)
     product_kernel(const __grid_constant__ FactorProduct product) {
   using enum FactorProduct::Remainder;
-  using Sums = Result<Tile>;
+  constexpr PlainTile kTile = ToRank ? kToRank : kFromRank;
+  using Sums = Result<kTile>;
   const Factor& factor = product.factor;
-  const unsigned tiles = ceil_div(product.output.width, Tile.n);
-  const int index = blockIdx.x / tiles, n = blockIdx.x % tiles * Tile.n;
+  const unsigned tiles = ceil_div(product.output.width, kTile.n);
+  const int index = blockIdx.x / tiles, n = blockIdx.x % tiles * kTile.n;
   ptx::pdl_wait_and_trigger();
   if (index >= product.blocks.count()) return;
   const RowBlock block = product.blocks[index];
@@ -167,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 
   const int column = n + Sums::column();
 #pragma unroll 1
-  for (int m = blockIdx.y * Tile.m; m < block.count; m += gridDim.y * Tile.m) {
+  for (int m = blockIdx.y * kTile.m; m < block.count; m += gridDim.y * kTile.m) {
     const auto inside = [&](int pass) {
       return m + Sums::row(pass) < block.count && column < product.output.width;
     };
@@ -178,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, 3)
       addends[i] = product.addend && inside(i) ? product.addend[row(i)].words(column) : HalfOctet{};
     // A factor that the product transposes is stored with K along its columns.
     const Sums& sums =
-        multiply_tile<Tile, false, !Transposed>(left, right, m, n, product.input.width);
+        multiply_tile<kTile, false, !Transposed>(left, right, m, n, product.input.width);
 #pragma unroll
     for (int i = 0; i < Sums::kPasses; ++i) {
       if (inside(i)) product.finish(row(i), column, sums.octet(i), addends[i]);
@@ -186,16 +187,17 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-template <PlainTile Tile>
+template <bool OfB>
 __global__ void __launch_bounds__(kThreads, 4)
     gradient_kernel(const __grid_constant__ FactorGradient problem) {
-  using Sums = Result<Tile>;
-  const int n = blockIdx.x * Tile.n, m = blockIdx.y * Tile.m, expert = blockIdx.z;
+  constexpr PlainTile kTile = OfB ? kGradientOfB : kGradientOfA;
+  using Sums = Result<kTile>;
+  const int n = blockIdx.x * kTile.n, m = blockIdx.y * kTile.m, expert = blockIdx.z;
   ptx::pdl_wait_and_trigger();
   const RowBlock rows = problem.rows[expert];
   const Sums& sums =
-      multiply_tile<Tile, true, true>(operand_of(problem.left, rows, false),
-                                      operand_of(problem.right, rows, false), m, n, rows.count);
+      multiply_tile<kTile, true, true>(operand_of(problem.left, rows, false),
+                                       operand_of(problem.right, rows, false), m, n, rows.count);
 #pragma unroll 1
   for (int i = 0; i < Sums::kPasses; ++i)
     problem.gradient.span(expert, m + Sums::row(i)).store(n + Sums::column(), sums.octet(i));
@@ -204,18 +206,18 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void launch(const gpu::Launcher& launcher, const FactorProductLaunch& planned) {
-  const auto with = [&]<PlainTile Tile>() {
+  const auto with = [&]<bool ToRank>() {
     planned.product.transposed
-        ? launcher.launch<product_kernel<Tile, true>>(planned.config, planned.product)
-        : launcher.launch<product_kernel<Tile, false>>(planned.config, planned.product);
+        ? launcher.launch<product_kernel<ToRank, true>>(planned.config, planned.product)
+        : launcher.launch<product_kernel<ToRank, false>>(planned.config, planned.product);
   };
-  planned.to_rank ? with.template operator()<kToRank>() : with.template operator()<kFromRank>();
+  planned.to_rank ? with.template operator()<true>() : with.template operator()<false>();
 }
 
 void launch(const gpu::Launcher& launcher, const FactorGradientLaunch& planned) {
   planned.gradient.gradient.is_b
-      ? launcher.launch<gradient_kernel<kGradientOfB>>(planned.config, planned.gradient)
-      : launcher.launch<gradient_kernel<kGradientOfA>>(planned.config, planned.gradient);
+      ? launcher.launch<gradient_kernel<true>>(planned.config, planned.gradient)
+      : launcher.launch<gradient_kernel<false>>(planned.config, planned.gradient);
 }
 
 }  // namespace twinmoe::gemm
