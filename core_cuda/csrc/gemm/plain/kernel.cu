@@ -14,12 +14,13 @@ constexpr int kPadding = PlainTile::kPadding;
 template <class Spans>
 struct Operand {
   Spans spans;  // from a row's number
-  bool copies;  // its octets are stored whole and in bfloat16, so cp.async can take them
-  bool remainder = false;
+  Dtype dtype;
+  bool whole;  // as all its spans are
+  bool remainder;
 };
 
 template <class Spans>
-Operand(Spans, bool, bool) -> Operand<Spans>;
+Operand(Spans, Dtype, bool, bool) -> Operand<Spans>;
 
 // A k-tile of an operand with `Outer` rows of the result, or columns. If `Transposed`, it is stored
 // with K along its rows.
@@ -34,23 +35,38 @@ struct Stage {
     constexpr int kEach = kColumns / kOctet, kStep = kThreads / kEach, kPasses = kRows / kStep;
     const int row = threadIdx.x / kEach, within = threadIdx.x % kEach * kOctet;
     const int first = (Transposed ? k : outer) + row, column = (Transposed ? outer : k) + within;
-    if (operand.copies) {
-      const Bfloat16* sources[kPasses];  // first, so that the rows' places are read at once
+    const auto target = [&](int pass) -> HalfOctet& {
+      return reinterpret_cast<HalfOctet&>(values[row + pass * kStep][within]);
+    };
+    const auto narrow = [&](const Octet& wide) {
+      return narrow_octet<Bfloat16>(operand.remainder ? remainder_of(wide) : wide);
+    };
+    // Null outside the operand.
+    const auto find = [&]<class T>(T, int pass) {
+      const Span span = operand.spans(first + pass * kStep);
+      return span.holds(column) ? span.row.as<T>() + (column - span.begin) : nullptr;
+    };
+    // The first two ways keep all their loads in flight at once.
+    if (operand.whole && operand.dtype == Dtype::kBfloat16) {
+      const Bfloat16* sources[kPasses];
 #pragma unroll
-      for (int i = 0; i < kPasses; ++i) {
-        const Span span = operand.spans(first + i * kStep);
-        sources[i] = span.holds(column) ? span.row.as<Bfloat16>() + (column - span.begin) : nullptr;
-      }
+      for (int i = 0; i < kPasses; ++i) sources[i] = find(Bfloat16{}, i);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i)
-        ptx::cp_async_zfill_if(true, &values[row + i * kStep][within], sources[i], sources[i]);
-      return;
-    }
+        ptx::cp_async_zfill_if(true, &target(i), sources[i], sources[i]);
+    } else if (kPasses <= 4 && operand.whole && operand.dtype == Dtype::kFloat32) {  // a factor
+      Octet wide[kPasses];
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        const float* const source = find(float{}, i);
+        wide[i] = source ? *reinterpret_cast<const Octet*>(source) : Octet{};
+      }
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) target(i) = narrow(wide[i]);
+    } else {
 #pragma unroll 1
-    for (int i = 0; i < kPasses; ++i) {
-      const Octet wide = operand.spans(first + i * kStep).load(column);
-      reinterpret_cast<HalfOctet&>(values[row + i * kStep][within]) =
-          narrow_octet<Bfloat16>(operand.remainder ? remainder_of(wide) : wide);
+      for (int i = 0; i < kPasses; ++i)
+        target(i) = narrow(operand.spans(first + i * kStep).load(column));
     }
   }
 
@@ -143,8 +159,8 @@ __device__ __forceinline__ const Result<Tile>& multiply_tile(const Left& left, c
 }
 
 __device__ __forceinline__ auto operand_of(const RowView& rows, RowBlock block, bool remainder) {
-  return Operand{[&rows, block](int row) { return span_of(rows, block, row); },
-                 rows.values.dtype == Dtype::kBfloat16, remainder};
+  return Operand{[&rows, block](int row) { return span_of(rows, block, row); }, rows.values.dtype,
+                 /*whole=*/true, remainder};
 }
 
 // Along the grid's x come a block's tiles of columns, which share its rows in L2, and then the
@@ -162,9 +178,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   if (index >= product.blocks.count()) return;
   const RowBlock block = product.blocks[index];
   const auto left = operand_of(product.input, block, product.remainder == kOfInput);
-  const Operand right{[&](int row) { return factor.span(block.expert, row); },
-                      factor.dtype == Dtype::kBfloat16 && factor.whole(),
-                      product.remainder == kOfFactor};
+  const Operand right{[&](int row) { return factor.span(block.expert, row); }, factor.dtype,
+                      factor.whole(), product.remainder == kOfFactor};
 
   const int column = n + Sums::column();
 #pragma unroll 1
