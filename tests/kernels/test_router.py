@@ -111,15 +111,16 @@ def test_large_batch(backend, dtype, weight_dtype):
 
 
 @sanitized()
-@only("torch", "emulated")
+@only("torch", "emulated", "emulated-hopper")
 @pytest.mark.parametrize(
     ("tokens", "experts", "hidden", "weight_dtype", "options"),
     [
         (380, 128, 48, "bfloat16", DEEPSEEK),
-        (130, 1013, 1104, "float16", {"num_groups": 1013, "top_groups": 20}),
+        (130, 1013, 80, "float16", {"num_groups": 1013, "top_groups": 20}),
+        (1400, 10, 2112, "bfloat16", {}),
         (1100, 120, 80, "float32", {"num_groups": 5, "top_groups": 2}),
         (1100, 128, 80, "bfloat16", {}),
-        (2100, 63, 16, "bfloat16", {}),
+        (2100, 63, 16, "bfloat16", {"scoring": "sqrt_softplus"}),
     ],
 )
 def test_staged_tiles_give_the_bits_of_a_few_tokens(
@@ -127,7 +128,7 @@ def test_staged_tiles_give_the_bits_of_a_few_tokens(
 ):
     x, weight = random_inputs(tokens, experts, hidden, weight_dtype=weight_dtype)
     ids, weights = check_router(backend, x, weight, top_k=8, **options)
-    few = np.s_[:: tokens // 2 - 1]
+    few = np.s_[:: tokens // 2 + 1]
     got = backend.route(x[few], Router(weight=weight, top_k=8, **options))
     assert_same_bits(got, (ids[few], weights[few]))
 

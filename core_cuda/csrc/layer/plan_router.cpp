@@ -1,4 +1,6 @@
 // The router's launches: the logits, and then each token's top-k.
+#include <bit>
+
 #include "layer/plan_parts.h"
 
 namespace twinmoe::layer {
@@ -13,16 +15,18 @@ int count_expert_tiles(const RouteProblem& problem, LogitsTile tile) {
   return tiles * problem.parts();
 }
 
-// About how many cycles the busiest SM takes. Shared memory bounds a k-tile, or else mma.sync does.
+// About how many cycles the busiest SM takes, which moves a k-tile through shared memory and then
+// multiplies it.
 int64_t estimate_cycles(const RouteProblem& problem, LogitsTile tile, const Device& device) {
-  constexpr int kSharedBytesPerCycle = 128, kProductsPerCycle = 1300, kStall = 40;
+  constexpr int kSharedBytesPerCycle = 128, kStall = 80;
   constexpr int kKTile = RouteProblem::kKTile, kWarpExperts = StagedLogitsLaunch::kWarpExperts;
   const int bytes = problem.weight.element_bytes(), area = tile.experts * tile.tokens;
   const int written = tile.experts * bytes + tile.tokens * 2;
-  const int read = tile.warps * kWarpExperts * bytes + area / kWarpExperts * 2;
+  const int read = device.has_wgmma ? written + tile.tokens * 2
+                                    : tile.warps * kWarpExperts * bytes + area / kWarpExperts * 2;
   const int passes = problem.weight.dtype == problem.x.dtype ? 1 : bytes;  // TF32 has half the rate
-  const int k_tile = kStall + std::max((written + read) * kKTile / kSharedBytesPerCycle,
-                                       area * kKTile * passes / kProductsPerCycle);
+  const int k_tile = kStall + (written + read) * kKTile / kSharedBytesPerCycle +
+                     area * kKTile * passes / (device.has_wgmma ? 2048 : 1024);
   const int64_t blocks =
       int64_t{count_expert_tiles(problem, tile)} * ceil_div(problem.tokens, tile.tokens);
   return ceil_div(blocks, device.sms) *
@@ -33,13 +37,13 @@ StagedLogitsLaunch plan_staged_logits(const RouteProblem& problem, const Device&
   LogitsTile best = StagedLogitsLaunch::k64x64;
   for (const LogitsTile tile : {StagedLogitsLaunch::k128x64, StagedLogitsLaunch::k128x128}) {
     if (tile == StagedLogitsLaunch::k128x128 && problem.weight.dtype != problem.x.dtype) break;
-    if (StagedLogitsLaunch::shared_bytes(problem, tile) <= device.shared_per_block &&
+    if (StagedLogitsLaunch::shared_bytes(problem, tile, device) <= device.shared_per_block &&
         estimate_cycles(problem, tile, device) <= estimate_cycles(problem, best, device)) {
       best = tile;
     }
   }
   const Grid grid{count_expert_tiles(problem, best), ceil_div(problem.tokens, best.tokens)};
-  const int shared_bytes = StagedLogitsLaunch::shared_bytes(problem, best);
+  const int shared_bytes = StagedLogitsLaunch::shared_bytes(problem, best, device);
   // One wave takes an SM for each thread block, or they would crowd onto the first to come free.
   const int least = grid.size() <= device.sms ? device.shared_per_sm / 2 : 0;
   return {{grid, best.warps * kLanes, std::max(shared_bytes, least)}, problem, best};
@@ -61,21 +65,37 @@ Launch plan_logits(const RouteProblem& problem, const Device& device) {
   return LogitsLaunch{pad_to_partition(config, device, partitions), problem, tile};
 }
 
+// About what arrives between the choice and the first loads of the GEMM.
+int count_prefetched_bytes(const RouteProblem& problem, const Device& device) {
+  constexpr int kStep = 1024;
+  if (problem.next.count == 0 || device.major < 9 || problem.tokens > 2) return 0;
+  const int budget = getenv("TWINMOE_AHEAD") ? atoi(getenv("TWINMOE_AHEAD")) << 20 : 0;
+  const int each = budget / (problem.tokens * problem.top_k * problem.next.count);
+  return std::min(each / kStep * kStep, problem.next.bytes);
+}
+
 // Few tokens are bound by latency. With many, the warps that do not choose would only take up room.
 TopKLaunch plan_top_k(const RouteProblem& problem, const Device& device) {
-  if (problem.tokens <= kMaxPartitions * device.sms) {
-    const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
-    const LaunchConfig config{{problem.tokens},
-                              std::min(useful, TopKLaunch::kMaxThreads),
-                              TopKLaunch::shared_bytes(problem, 1)};
-    return {pad_to_partition(config, device), problem, /*by_warp=*/false};
+  const bool few =
+      problem.tokens <= (getenv("TWINMOE_FEW") ? atoi(getenv("TWINMOE_FEW")) : device.sms);
+  const int per_lane = std::max<int>(std::bit_ceil(unsigned(ceil_div(problem.experts, kLanes))), 4);
+  TopKLaunch top_k{{},
+                   problem,
+                   few || per_lane > TopKLaunch::kMaxPerLane ? 0 : per_lane,
+                   count_prefetched_bytes(problem, device)};
+  const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
+  const int tokens = top_k.per_lane ? std::clamp(problem.tokens / device.sms, 1, 8) : 1;
+  const int threads = top_k.per_lane ? tokens * kLanes
+                                     : std::min(useful, few ? TopKLaunch::kMaxThreads : 4 * kLanes);
+  top_k.config = {{ceil_div(problem.tokens, tokens)},
+                  threads,
+                  TopKLaunch::shared_bytes(problem, top_k.per_lane, tokens)};
+  if (top_k.prefetched_bytes) {
+    top_k.config.grid.y = 1 + std::min(problem.next.count, kLanes);
+  } else {
+    top_k.config = pad_to_partition(top_k.config, device);
   }
-  int warps = 8;
-  while (warps > 1 && TopKLaunch::shared_bytes(problem, warps) > partition_bytes(device))
-    warps /= 2;
-  const LaunchConfig config{
-      {ceil_div(problem.tokens, warps)}, warps * kLanes, TopKLaunch::shared_bytes(problem, warps)};
-  return {config, problem, /*by_warp=*/true};
+  return top_k;
 }
 
 }  // namespace

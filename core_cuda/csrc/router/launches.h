@@ -40,11 +40,14 @@ struct StagedLogitsLaunch {
     return weight_bytes == 4 || tile.tokens > 64 ? 3 : 4;
   }
 
-  // The pipeline, and then the running sum of the parts, unless the top-k kernel adds those.
-  static int shared_bytes(const RouteProblem& problem, LogitsTile tile) {
+  // The pipeline, wgmma's two B operands, and the running sum of the parts, unless the top-k kernel
+  // adds those.
+  static int shared_bytes(const RouteProblem& problem, LogitsTile tile, const Device& device) {
     const int bytes = problem.weight.element_bytes();
+    const int operand =
+        tile.tokens * kStageInputs * (problem.weight.dtype == problem.x.dtype ? 2 : 4);
     const int totals = problem.parts() == 1 ? tile.experts * tile.tokens * sizeof(float) : 0;
-    return stages(tile, bytes) * stage_bytes(tile, bytes) + totals;
+    return stages(tile, bytes) * stage_bytes(tile, bytes) + device.has_wgmma * 2 * operand + totals;
   }
 
   LaunchConfig config;
@@ -55,19 +58,28 @@ struct StagedLogitsLaunch {
 struct TopKLaunch {
   static constexpr char kName[] = "router_top_k";
   static constexpr int kMaxThreads = 512;
+  static constexpr int kMaxPerLane = 32;
 
   // See `Tables` in top_k.cu.
-  static TWINMOE_SHARED int words_per_token(const RouteProblem& problem) {
-    return 2 * problem.experts + problem.groups + problem.top_k;
+  static TWINMOE_SHARED int table_length(const RouteProblem& problem, int per_lane) {
+    return per_lane ? per_lane * kLanes : problem.experts;
   }
 
-  static int shared_bytes(const RouteProblem& problem, int tokens) {
-    return (2 * problem.experts + tokens * words_per_token(problem)) * 4;
+  static TWINMOE_SHARED int words_per_token(const RouteProblem& problem, int per_lane) {
+    return 2 * table_length(problem, per_lane) + round_up(problem.groups + problem.top_k, 4);
+  }
+
+  static int shared_bytes(const RouteProblem& problem, int per_lane, int tokens) {
+    return (2 * table_length(problem, per_lane) + tokens * words_per_token(problem, per_lane)) * 4;
   }
 
   LaunchConfig config;
   RouteProblem problem;
-  bool by_warp;  // whether a token has a warp, and not a thread block
+  // If a token has a warp and not a thread block, each lane's experts: a power of two from 4 on.
+  int per_lane;
+  // Of each panel in `RouteProblem::next`. One SM cannot ask for them fast enough, so all the
+  // thread blocks along y choose alike and share that, while the first stores the routing.
+  int prefetched_bytes = 0;
 
   Pdl::Wait wait() const { return Pdl::kForInputs; }
 };

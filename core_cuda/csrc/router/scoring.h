@@ -12,10 +12,13 @@ TWINMOE_SHARED float relative_exp(float logit, float largest) {
 
 TWINMOE_SHARED float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 
+TWINMOE_SHARED float sqrt_softplus(float logit) {
+  return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+}
+
 // For the scorings in which a logit's score does not depend on the others.
 TWINMOE_SHARED float score_alone(const RouteProblem& problem, float logit) {
-  if (problem.scoring == Scoring::kSigmoid) return sigmoid(logit);
-  return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+  return problem.scoring == Scoring::kSigmoid ? sigmoid(logit) : sqrt_softplus(logit);
 }
 
 // Whether experts are ranked by their logits. Their sigmoids would tie from about 17 on.

@@ -2,9 +2,11 @@
 // team is a thread block where few tokens are bound by latency, and otherwise a warp. The result
 // does not depend on its size.
 #include <bit>
+#include <functional>
 
 #include "common/fragments.cuh"
 #include "common/launch.cuh"
+#include "formats/quantize_activations.h"
 #include "ptx/system.cuh"
 #include "router/launches.h"
 #include "router/scoring.h"
@@ -12,23 +14,16 @@
 namespace twinmoe::gpu {
 namespace {
 
-template <bool ByWarp>
+// See `TopKLaunch::per_lane`.
+template <int PerLane>
 struct Team {
-  static constexpr int kAtOnce = ByWarp ? 4 : 1;  // experts of a lane
-
-  static __device__ int member() { return ByWarp ? threadIdx.x % kLanes : threadIdx.x; }
-  static __device__ int size() { return ByWarp ? kLanes : blockDim.x; }
-  static __device__ int in_block() { return ByWarp ? threadIdx.x / kLanes : 0; }
-  static __device__ void sync() { ByWarp ? __syncwarp() : __syncthreads(); }
+  static __device__ int member() { return PerLane ? threadIdx.x % kLanes : threadIdx.x; }
+  static __device__ int size() { return PerLane ? kLanes : blockDim.x; }
+  static __device__ int in_block() { return PerLane ? threadIdx.x / kLanes : 0; }
+  static __device__ void sync() { PerLane ? __syncwarp() : __syncthreads(); }
 
   static __device__ int token() {
-    return ByWarp ? blockIdx.x * (blockDim.x / kLanes) + in_block() : blockIdx.x;
-  }
-
-  template <class Body>
-  static __device__ void for_each(int count, Body body) {
-#pragma unroll kAtOnce
-    for (int i = member(); i < count; i += size()) body(i);
+    return PerLane ? blockIdx.x * (blockDim.x / kLanes) + in_block() : blockIdx.x;
   }
 };
 
@@ -38,13 +33,15 @@ struct Tables {
   Merit *experts, *groups;
   int* chosen;
 
-  __device__ Tables(const RouteProblem& problem, int team)
-      : bias(reinterpret_cast<float*>(ptx::pinned_shared_memory())),
-        selection_bias(bias + problem.experts),
-        scores(selection_bias + problem.experts + team * TopKLaunch::words_per_token(problem)),
-        experts(reinterpret_cast<Merit*>(scores + problem.experts)),
-        groups(experts + problem.experts),
-        chosen(reinterpret_cast<int*>(groups + problem.groups)) {}
+  __device__ Tables(const RouteProblem& problem, int per_lane, int team) {
+    const int length = TopKLaunch::table_length(problem, per_lane);
+    bias = reinterpret_cast<float*>(ptx::pinned_shared_memory());
+    selection_bias = bias + length;
+    scores = selection_bias + length + team * TopKLaunch::words_per_token(problem, per_lane);
+    experts = reinterpret_cast<Merit*>(scores + length);
+    groups = experts + length;
+    chosen = reinterpret_cast<int*>(groups + problem.groups);
+  }
 };
 
 // A router's groups of `size` experts, each of which 2^`shift` lanes of a warp rate.
@@ -53,9 +50,29 @@ struct Groups {
 };
 
 template <class Body>
+__device__ void for_each(int count, Body body) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += blockDim.x) body(i);
+}
+
+template <class Body>
 __device__ void for_each_in_warp(int count, Body body) {
 #pragma unroll 1
   for (int i = threadIdx.x % kLanes; i < count; i += kLanes) body(i);
+}
+
+struct Larger {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+using Sum = std::plus<float>;
+
+template <class Combine>
+__device__ float reduce_lanes(float value, Combine combine) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  return value;
 }
 
 // Combines `value(i)` for all i below `count`. Every warp does so for itself.
@@ -63,72 +80,99 @@ template <class Value, class Combine>
 __device__ float reduce(int count, float result, Value value, Combine combine) {
 #pragma unroll 4
   for (int i = threadIdx.x % kLanes; i < count; i += kLanes) result = combine(result, value(i));
-#pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    result = combine(result, __shfl_xor_sync(kWholeWarp, result, distance));
-  }
-  return result;
+  return reduce_lanes(result, combine);
 }
 
-template <int Parts>
-__device__ float add_parts(const float* first, int stride) {
-  float parts[Parts], logit = 0;
+__device__ float add_parts(const RouteProblem& problem, int token, int expert) {
+  float parts[RouteProblem::kMaxParts], logit = 0;
 #pragma unroll
-  for (int i = 0; i < Parts; ++i) parts[i] = first[i * stride];
+  for (int i = 0; i < RouteProblem::kMaxParts; ++i)
+    parts[i] = i < problem.parts() ? problem.logits_of(token, i)[expert] : 0;
 #pragma unroll
   for (const float part : parts) logit += part;
   return logit;
 }
 
-// Calls `body(expert, logit)`.
-template <class Team, class Body>
-__device__ void for_each_logit(const RouteProblem& problem, Body body) {
-  const float* const logits = problem.logits_of(Team::token());
+// These two fill `scores` and `experts`.
+__device__ void compute_scores(Team<0>, const RouteProblem& problem, const Tables& tables) {
   const int count = problem.experts;
-  const auto with = [&]<int Parts>() {
-#pragma unroll 1
-    for (int first = Team::member(); first < count; first += Team::kAtOnce * Team::size()) {
-      float own[Team::kAtOnce];
-#pragma unroll
-      for (int i = 0; i < Team::kAtOnce; ++i)
-        own[i] = add_parts<Parts>(logits + min(first + i * Team::size(), count - 1), count);
-#pragma unroll
-      for (int i = 0; i < Team::kAtOnce; ++i)
-        if (first + i * Team::size() < count) body(first + i * Team::size(), own[i]);
-    }
-  };
-  problem.parts() > 1 ? with.template operator()<RouteProblem::kMaxParts>()
-                      : with.template operator()<1>();
-}
-
-template <class Team>
-__device__ void compute_scores(const RouteProblem& problem, const Tables& tables) {
-  const int count = problem.experts;
-  float* const logits = reinterpret_cast<float*>(tables.experts);
+  const auto logit = [&](int i) { return add_parts(problem, blockIdx.x, i) + tables.bias[i]; };
   const auto record = [&](int i, float score) {
     tables.scores[i] = score;
     tables.experts[i] = merit(tables.selection_bias[i] + score);
   };
-  for_each_logit<Team>(problem, [&](int i, float logit) { logits[i] = logit + tables.bias[i]; });
   if (problem.scoring == Scoring::kSoftmax) {
-    Team::sync();
-    const float largest = reduce(
-        count, -INFINITY, [&](int i) { return logits[i]; },
-        [](float a, float b) { return fmaxf(a, b); });
-    Team::for_each(count, [&](int i) { tables.scores[i] = relative_exp(logits[i], largest); });
-    Team::sync();
-    const float total = reduce(
-        count, 0, [&](int i) { return tables.scores[i]; }, [](float a, float b) { return a + b; });
-    Team::sync();
-    Team::for_each(count, [&](int i) { record(i, tables.scores[i] / total); });
+    float* const logits = reinterpret_cast<float*>(tables.experts);
+    for_each(count, [&](int i) { logits[i] = logit(i); });
+    __syncthreads();
+    const float largest = reduce(count, -INFINITY, [&](int i) { return logits[i]; }, Larger());
+    for_each(count, [&](int i) { tables.scores[i] = relative_exp(logits[i], largest); });
+    __syncthreads();
+    const float total = reduce(count, 0, [&](int i) { return tables.scores[i]; }, Sum());
+    __syncthreads();
+    for_each(count, [&](int i) { record(i, tables.scores[i] / total); });
   } else {
-    Team::for_each(count, [&](int i) {
-      const float own = logits[i];
+    for_each(count, [&](int i) {
+      const float own = logit(i);
       record(i, score_alone(problem, own));
       if (ranks_logits(problem)) tables.experts[i] = merit(own);
     });
   }
-  Team::sync();
+}
+
+// A lane holds experts l, l + 32 and so on, which `reduce` gives it too.
+template <int N>
+__device__ void compute_scores(Team<N> team, const RouteProblem& problem, const Tables& tables) {
+  const int lane = team.member(), count = problem.experts;
+  float values[N] = {};
+  const auto each = [&](auto body) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) body(values[i], i * kLanes + lane, i * kLanes < count - lane);
+  };
+  const auto add_part = [&](int part) {
+    const float* const logits = problem.logits_of(team.token(), part);
+    each([&](float& value, int expert, bool present) { value += present ? logits[expert] : 0; });
+  };
+  if (problem.parts() == 1) {
+    add_part(0);
+  } else {
+#pragma unroll(kLanes / N)
+    for (int part = 0; part < RouteProblem::kMaxParts; ++part) add_part(part);
+  }
+  each([&](float& value, int expert, bool present) {
+    value = present ? value + tables.bias[expert] : -INFINITY;
+  });
+
+  const bool by_logits = ranks_logits(problem);
+  if (by_logits) {
+    each([&](float value, int expert, bool present) {
+      tables.experts[expert] = present ? merit(value) : kExcluded;
+    });
+  }
+  if (problem.scoring == Scoring::kSoftmax) {
+    float largest = -INFINITY, total = 0, least = 1;
+    each([&](float value, int, bool) { largest = fmaxf(largest, value); });
+    largest = reduce_lanes(largest, Larger());
+    each([&](float& value, int, bool present) {
+      value = present ? relative_exp(value, largest) : 1;
+      total += present ? value : 0, least = fminf(least, value);
+    });
+    const Divisor divisor{reduce_lanes(total, Sum())};
+    if (least > 0x1p-90f) {  // so that nothing in `divide` underflows
+      each([&](float& value, int, bool) { value = divisor.divide(value); });
+    } else {
+      each([&](float& value, int, bool) { value /= divisor.value; });
+    }
+  } else if (problem.scoring == Scoring::kSigmoid) {
+    each([&](float& value, int, bool present) { value = sigmoid(present ? value : 0); });
+  } else {
+    each([&](float& value, int, bool present) { value = sqrt_softplus(present ? value : 0); });
+  }
+  each([&](float score, int expert, bool) { tables.scores[expert] = score; });
+  if (by_logits) return;
+  each([&](float score, int expert, bool present) {
+    tables.experts[expert] = present ? merit(tables.selection_bias[expert] + score) : kExcluded;
+  });
 }
 
 // Gives a warp the index of the highest merit at each `take`, and excludes it from then on. Ties go
@@ -173,6 +217,35 @@ class Ranking {
   Entry best_, second_;
 };
 
+// The same in fewer instructions, but with more latency. Lane l knows the best of the N entries
+// from l * N on, and the warp finds the next one together.
+template <int N>
+class SpanRanking {
+ public:
+  __device__ SpanRanking(Merit* merits, int) : merits_(merits) {
+    const auto own = *reinterpret_cast<const Vector<Merit, N>*>(merits + lane_ * N);
+#pragma unroll
+    for (const Merit merit : own.at) best_ = max(best_, merit);
+    __syncwarp();
+  }
+
+  __device__ int take() {
+    const Merit top = __reduce_max_sync(kWholeWarp, best_);
+    const int owner = __ffs(__ballot_sync(kWholeWarp, best_ == top)) - 1;
+    Merit merit = lane_ < N ? merits_[owner * N + lane_] : kExcluded;
+    const int place = __ffs(__ballot_sync(kWholeWarp, merit == top)) - 1;
+    if (lane_ == place) merits_[owner * N + lane_] = merit = kExcluded;
+    const Merit next = __reduce_max_sync(kWholeWarp, merit);
+    if (lane_ == owner) best_ = next;
+    return owner * N + place;
+  }
+
+ private:
+  Merit* const merits_;
+  const int lane_ = threadIdx.x % kLanes;
+  Merit best_ = kExcluded;
+};
+
 // Excludes the experts of every group that `top_groups` others outrank.
 template <class Team>
 __device__ void keep_best_groups(const RouteProblem& problem, const Tables& tables, Groups groups) {
@@ -212,8 +285,10 @@ __device__ void keep_best_groups(const RouteProblem& problem, const Tables& tabl
 }
 
 // This and the next fill `chosen`, and give the sum of those experts' scores.
+template <int PerLane>
 __device__ float take_best(const RouteProblem& problem, const Tables& tables) {
-  Ranking ranking(tables.experts, problem.experts);
+  std::conditional_t<PerLane == 0, Ranking, SpanRanking<std::max(PerLane, 1)>> ranking(
+      tables.experts, problem.experts);
   float total = 0, score = 0;  // a score is added one iteration late, to hide its load
 #pragma unroll 1
   for (int i = 0; i < problem.top_k; ++i) {
@@ -234,10 +309,27 @@ __device__ float take_listed(const RouteProblem& problem, const Tables& tables, 
   return total;
 }
 
-__device__ void choose(const RouteProblem& problem, const Tables& tables, int token) {
+__device__ void prefetch_chosen(const RouteProblem& problem, const Tables& tables, int bytes) {
+  const RouteProblem::Panels& next = problem.next;
+#pragma unroll 1
+  for (int slot = 0; slot < problem.top_k; ++slot) {
+    const int64_t expert = tables.chosen[slot];
+#pragma unroll 1
+    for (int panel = blockIdx.y - 1; panel < next.count && expert >= 0; panel += gridDim.y - 1)
+      ptx::tma_prefetch(next.codes + (expert * next.count + panel) * next.bytes, bytes);
+  }
+}
+
+template <int PerLane>
+__device__ void choose(const RouteProblem& problem, const Tables& tables, int token,
+                       int prefetched_bytes) {
   const int first = token * problem.top_k;
-  const float total =
-      problem.vocabulary ? take_listed(problem, tables, token) : take_best(problem, tables);
+  const float total = problem.vocabulary ? take_listed(problem, tables, token)
+                                         : take_best<PerLane>(problem, tables);
+  if (blockIdx.y > 0) {
+    if (threadIdx.x == 0) prefetch_chosen(problem, tables, prefetched_bytes);
+    return;
+  }
   for_each_in_warp(problem.top_k, [&](int i) {
     problem.ids[first + i] = tables.chosen[i];
     problem.weights[first + i] = final_weight(problem, tables.scores, tables.chosen[i], total);
@@ -247,43 +339,42 @@ __device__ void choose(const RouteProblem& problem, const Tables& tables, int to
     ptx::release_add(*problem.routed_tokens, 1);
 }
 
-__device__ void weigh_shared_expert(const RouteProblem& gate, int token) {
-  const float* const logits = gate.logits_of(token);
-  gate.gate_weights[token] = sigmoid(
-      gate.parts() > 1 ? add_parts<RouteProblem::kMaxParts>(logits, 1) : add_parts<1>(logits, 1));
-}
-
-template <class Team>
+template <int PerLane>
 __global__ void __launch_bounds__(TopKLaunch::kMaxThreads)
-    top_k_kernel(const RouteProblem problem, Groups groups) {
-  const Tables tables(problem, Team::in_block());
-  const int token = Team::token();
+    top_k_kernel(const RouteProblem problem, Groups groups, int prefetched_bytes) {
+  const Team<PerLane> team{};
+  const Tables tables(problem, PerLane, team.in_block());
+  const int token = team.token();
   ptx::pdl_trigger();  // a shared expert can run beside the router
   // The logits kernel waited before it triggered, so the biases can be read before this wait.
-#pragma unroll 1
-  for (int expert = threadIdx.x; expert < problem.experts; expert += blockDim.x) {
+  for_each(problem.experts, [&](int expert) {
     tables.bias[expert] = problem.bias.real_or_zero(expert);
     tables.selection_bias[expert] = problem.selection_bias.real_or_zero(expert);
-  }
+  });
   __syncthreads();
   ptx::pdl_wait();
   if (token >= problem.tokens) return;
-  if (problem.gate.data && Team::member() == Team::size() - 1)
-    weigh_shared_expert(problem.of_gate(), token);
-  compute_scores<Team>(problem, tables);
-  if (problem.top_groups < problem.groups) keep_best_groups<Team>(problem, tables, groups);
-  if (Team::member() < kLanes) choose(problem, tables, token);
+  if (problem.gate.data && team.member() == team.size() - 1)
+    problem.gate_weights[token] = sigmoid(add_parts(problem.of_gate(), token, 0));
+  compute_scores(team, problem, tables);
+  team.sync();
+  if (problem.top_groups < problem.groups) keep_best_groups<Team<PerLane>>(problem, tables, groups);
+  if (team.member() < kLanes) choose<PerLane>(problem, tables, token, prefetched_bytes);
 }
 
 }  // namespace
 
 void launch(const Launcher& launcher, const TopKLaunch& top_k) {
   const RouteProblem& problem = top_k.problem;
-  const int team = top_k.by_warp ? kLanes : top_k.config.threads;
+  const int team = top_k.per_lane ? kLanes : top_k.config.threads;
   const unsigned lanes = std::clamp(team / problem.groups, 1, kLanes);
   const Groups groups{problem.experts / problem.groups, int(std::bit_width(lanes)) - 1};
-  top_k.by_warp ? launcher.launch<top_k_kernel<Team<true>>>(top_k.config, problem, groups)
-                : launcher.launch<top_k_kernel<Team<false>>>(top_k.config, problem, groups);
+  [&]<int... PerLane>(std::integer_sequence<int, PerLane...>) {
+    ((top_k.per_lane == PerLane ? launcher.launch<top_k_kernel<PerLane>>(
+                                      top_k.config, problem, groups, top_k.prefetched_bytes)
+                                : void()),
+     ...);
+  }(std::integer_sequence<int, 0, 4, 8, 16, TopKLaunch::kMaxPerLane>());
 }
 
 }  // namespace twinmoe::gpu
