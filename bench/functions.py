@@ -33,7 +33,8 @@ CLOCKS = {
     "jit": "the same under jax.jit",
 }
 COMPILED = "graph", "compile", "jit"
-CALLS = 8  # each has its own inputs, so that L2 does not serve them
+# Each call has its own inputs, so that L2 does not serve them. Many small ones hide a replay's cost.
+CALLS, SMALL_CALLS, SMALL = 8, 32, 512
 ENOUGH_SECONDS = 0.05
 
 
@@ -102,7 +103,8 @@ def _profile(calls: list[Call]) -> str:
 
 
 def measure(row: Row, size: int, args: argparse.Namespace) -> str:
-    calls = [row.make(size) for _ in range(1 if row.converts else CALLS)]
+    count = 1 if row.converts else SMALL_CALLS if size <= SMALL else CALLS
+    calls = [row.make(size) for _ in range(count)]
     torch.get_device_module(args.device).synchronize()  # JAX reads them on another stream
     cells = [calls[0].floor_us]
     for clock in args.clocks:

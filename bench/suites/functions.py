@@ -166,8 +166,9 @@ class Suite:
         if kind == "alone":
             rows = x[own.nonzero()[:, 0]], experts, ids[own][:, None], weights[own][:, None]
             return Call(_named("moe"), rows, floor)
-        if kind == "-1":
-            return Call(_named("moe"), (x, experts, ids.where(own, -1), weights), floor)
+        if kind != "expert_map":
+            moe = _named("moe", expected_share=None if kind == "-1" else 1 / SHARE)
+            return Call(moe, (x, experts, ids.where(own, -1), weights), floor)
         all_ids = torch.arange(self.layer.experts, dtype=torch.int32, device=self.device)
         arguments = x, experts, ids, weights, all_ids.where(all_ids < count, -1)
         return Call(lambda tm, *given: tm.moe(*given[:-1], expert_map=given[-1]), arguments, floor)
@@ -240,7 +241,7 @@ class Suite:
             yield Row(name, partial(self.routed, name), tokens)
         for name in "gate_up", "down":
             yield Row(f"grouped_matmul {name}", partial(self.routed, name), tokens)
-        for kind in "alone", "-1", "expert_map":
+        for kind in "alone", "-1", "expected_share", "expert_map":
             yield Row(f"share {kind}", partial(self.share, kind), (32, 512, 8192))
         for format, size in ("int4", 32), ("int4_asym", 32), ("int4_asym", 128):
             make = partial(self.zero_points, format, size)

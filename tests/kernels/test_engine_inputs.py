@@ -34,6 +34,13 @@ def test_expert_map(backend, tokens, act_order):
     layer.assert_close(y, layer.expected(*local))
 
 
+@frameworks
+@pytest.mark.parametrize("share", [1e-6, 0.125, 1])
+def test_any_expected_share_is_safe(backend, share):
+    layer = random_layer(4, 80, 48)
+    layer.check(backend, *layer.inputs(300, 2), expected_share=share)
+
+
 @only("torch", "jax", "emulated")
 def test_expert_map_finds_each_experts_input_scale(backend):
     layer = random_layer(4, 80, 48, NVFP4)
@@ -126,6 +133,7 @@ def test_wrong_arguments_are_named(backend):
     codes, scales, _ = in_fp8(x)
     for given, options, message in [
         (x, {"expert_map": MAP.astype("f4")}, "expert_map must have dtype int32"),
+        (x, {"expected_share": 0}, "expected_share must be from"),
         (x, {"expert_map": MAP[:0]}, "length of expert_map"),
         (x, {"x_scales": scales}, "x with x_scales must have dtype float8_e4m3fn"),
         (x, {"dtype": "float16"}, "dtype for an x in bfloat16"),

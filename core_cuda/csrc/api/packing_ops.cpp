@@ -209,7 +209,7 @@ void identify(const Call& call, Runner& run) {
     return {array.as<uint32_t>(), bytes / array.shape[0] / 4};
   };
   const Array identity = call.array("identity");
-  run(ElementwiseProblem{identity.shape[0],
+  run(ElementwiseProblem{identity.shape[0] * kLanes,
                          Identify{{sampled("up_codes"), sampled("up_scales"), sampled("down_codes"),
                                    sampled("down_scales")},
                                   identity.as<Identity>()}});

@@ -19,6 +19,7 @@ struct alignas(8) Identity {
 };
 
 // Writes the identity of an expert that no checkpoint holds, from a sample of each of its arrays.
+// It has a warp's indices, so that the experts' scattered loads spread over the SMs.
 struct Identify {
   static constexpr int kArrays = 4, kSamples = 128;
   static constexpr int kAtOnce = 32;  // loads in flight
@@ -29,7 +30,9 @@ struct Identify {
   } arrays[kArrays];
   Identity* identities;
 
-  TWINMOE_SHARED void operator()(int64_t expert) const {
+  TWINMOE_SHARED void operator()(int64_t index) const {
+    if (index % kLanes) return;
+    const int64_t expert = index / kLanes;
     uint32_t hash = 0;
     TWINMOE_UNROLL
     for (const Sampled& array : arrays) {

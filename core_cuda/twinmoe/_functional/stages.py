@@ -7,13 +7,14 @@ from twinmoe._weights import Array, Experts
 
 
 def group_tokens(
-    call: Call[Array], x: Array, ids: Array, num_experts: int
+    call: Call[Array], x: Array, ids: Array, num_experts: int, apart: bool = False
 ) -> tuple[Array, Array, Array]:
+    """`apart` sorts a second time, so that counts and rows are not mapped or sharded with x."""
     if x is None:
         raise TypeError("x must be an array, not None")
-    grouped, _, _ = call(_ops.group_tokens, (ids, x), (num_experts,))
-    # Apart, so that these are not mapped or sharded just because x is.
-    _, counts, rows = call(_ops.group_tokens, (ids, None), (num_experts,))
+    grouped, counts, rows = call(_ops.group_tokens, (ids, x), (num_experts,))
+    if apart:
+        _, counts, rows = call(_ops.group_tokens, (ids, None), (num_experts,))
     return grouped, counts, rows
 
 

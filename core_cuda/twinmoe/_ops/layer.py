@@ -157,6 +157,8 @@ def moe(
     if expert_map is not None:
         check_array("expert_map", expert_map, ("all experts",), ("int32",))
         check_range("the length of expert_map", expert_map.shape[0], 1, MAX_IDS)
+    if hints.fill is not None and not 1e-6 <= hints.fill <= 1:
+        raise ValueError(f"expected_share must be from 1e-6 to 1, not {hints.fill}")
     return (y,)
 
 

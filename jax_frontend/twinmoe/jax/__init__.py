@@ -91,6 +91,7 @@ def moe(
     batch_invariant: bool = False,
     *,
     expert_map: jax.Array | None = None,
+    expected_share: float | None = None,
     x_scales: jax.Array | None = None,
     dtype: jax.typing.DTypeLike | None = None,
     lora: Lora[jax.Array] | None = None,
@@ -106,6 +107,8 @@ def moe(
             ignore a checkpoint's calibrated scales. None keeps their 16 bits.
         batch_invariant: makes each token's bits independent of the other tokens.
         expert_map: int32 [all experts], each id's index in `experts`, or -1 if it is absent.
+        expected_share: about the share of `ids` that are in range, if many are not. It chooses the
+            tiles, and any value is safe.
         x_scales: float32 [T, H / 128], for an `x` that arrives in float8_e4m3fn.
         dtype: of the result for such an `x`. The default is bfloat16.
         lora: low-rank adapters, one for each of `experts`.
@@ -116,7 +119,7 @@ def moe(
         ids, weights, x_scales = tokens
         options = activations, batch_invariant, None, expert_map, x_scales, name
         layer = _jit_if_mixed(_layer.moe, experts, x=x, ids=ids, weights=weights)
-        return layer(_call, x, experts, ids, weights, *options, _layer.NO_HINTS, lora)
+        return layer(_call, x, experts, ids, weights, *options, (False, expected_share), lora)
 
     tokens = x, ids, weights, x_scales
     if isinstance(experts, _TensorShards):

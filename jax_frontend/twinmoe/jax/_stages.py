@@ -16,7 +16,7 @@ def group_tokens(
         counts: int32 [E].
         rows: int32 [T, k], each slot's row, or -1 for an id outside [0, E).
     """
-    return _stages.group_tokens(call, x, ids, num_experts)
+    return _stages.group_tokens(call, x, ids, num_experts, apart=True)
 
 
 def grouped_matmul(

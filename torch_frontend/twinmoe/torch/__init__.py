@@ -112,6 +112,7 @@ def moe(
     batch_invariant: bool = False,
     *,
     expert_map: _Tensor | None = None,
+    expected_share: float | None = None,
     x_scales: _Tensor | None = None,
     dtype: _dtype | None = None,
     out: _Tensor | None = None,
@@ -128,6 +129,8 @@ def moe(
             ignore a checkpoint's calibrated scales. None keeps their 16 bits.
         batch_invariant: makes a token's bits independent of its position and of other tokens.
         expert_map: int32 [all experts], each id's index in `experts`, or -1 if it is absent.
+        expected_share: about the share of `ids` that are in range, if many are not. It chooses the
+            tiles, and any value is safe.
         x_scales: float32 [T, H / 128], for an `x` that arrives in float8_e4m3fn.
         dtype: of the result for such an `x`. The default is bfloat16.
         out: takes the result, and is returned.
@@ -147,7 +150,7 @@ def moe(
         expert_map,
         x_scales,
         name,
-        _layer.NO_HINTS,
+        (False, expected_share),
         lora,
     )
 
