@@ -33,7 +33,7 @@ CLOCKS = {
     "jit": "the same under jax.jit",
 }
 COMPILED = "graph", "compile", "jit"
-# Each call has its own inputs, so that L2 does not serve them. Many small ones hide a replay's cost.
+# Each call has its own inputs, so that L2 does not serve them. Many small ones hide a replay.
 CALLS, SMALL_CALLS, SMALL = 8, 32, 512
 ENOUGH_SECONDS = 0.05
 

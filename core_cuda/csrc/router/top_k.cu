@@ -340,7 +340,7 @@ __device__ void choose(const RouteProblem& problem, const Tables& tables, int to
 }
 
 template <int PerLane>
-__global__ void __launch_bounds__(TopKLaunch::kMaxThreads)
+__global__ void __launch_bounds__(TopKLaunch::kMaxThreads, PerLane > 16 ? 1 : 2)
     top_k_kernel(const RouteProblem problem, Groups groups, int prefetched_bytes) {
   const Team<PerLane> team{};
   const Tables tables(problem, PerLane, team.in_block());
