@@ -129,7 +129,7 @@ def test_several_adapters_states_and_what_needs_plain_weights(plain, twin):
             model.merge_and_unload()
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "phimoe"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "deepseek_v4", "phimoe"])
 def test_router_logits_and_the_load_balancing_loss(tmp_path, device, model_type):
     folder = save_any_model(tmp_path, model_type)
     model, reference = load(folder, device_map=device), load_any_reference(folder)
@@ -152,8 +152,9 @@ def test_router_logits_and_the_load_balancing_loss(tmp_path, device, model_type)
     assert not model(TOKENS.to(device)).router_logits
 
 
-def test_router_logits_follow_the_option_or_are_refused(plain, tmp_path):
-    assert len(load(plain, output_router_logits=True)(TOKENS).router_logits) == 1
+def test_router_logits_follow_the_option_or_are_refused(tmp_path):
+    model = load(save_model(tmp_path / "model", "granitemoe"), output_router_logits=True)
+    assert 2 <= model(TOKENS, labels=TOKENS).aux_loss < 4  # from even routing to the least so
     with pytest.raises(ValueError, match="output_router_logits is not supported"):
         load(save_model(tmp_path / "other", "deepseek_v3"))(TOKENS, output_router_logits=True)
 

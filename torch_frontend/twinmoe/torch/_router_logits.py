@@ -13,7 +13,9 @@ from twinmoe.torch._modules import _rows
 
 
 def _list_blocks(decoder: nn.Module) -> list[ModelBlock]:
-    return [module for module in decoder.modules() if isinstance(module, ModelBlock)]
+    """transformers leaves out those that route by a table."""
+    blocks = (module for module in decoder.modules() if isinstance(module, ModelBlock))
+    return [each for each in blocks if each.block.router.table is None]
 
 
 def _is_wanted(decoder: Any, kwargs: dict[str, Any]) -> bool:
