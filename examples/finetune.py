@@ -3,7 +3,7 @@
     python examples/finetune.py ibm-granite/granite-3.1-1b-a400m-instruct --compare
 
 The text is the language reference that Python ships. `--compare` repeats the run on transformers'
-own model with the dequantized weights, from the same adapter and on the same batches.
+own model, in float32 with the dequantized weights, from the same seed and on the same batches.
 """
 
 # Much of transformers has no annotations.
@@ -23,7 +23,7 @@ import twinmoe.torch as tm
 
 def load_dequantized(path: str, packed: Any) -> Any:
     """For the families whose experts have a gate, and are stacked as [E, outputs, inputs]."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=packed.dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     for name, module in packed.named_modules():
         if isinstance(module, tm.MoeBlock):
             gate, up, down = tm.dequantize(module.block.experts)
