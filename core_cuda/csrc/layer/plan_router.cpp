@@ -84,7 +84,8 @@ TopKLaunch plan_top_k(const RouteProblem& problem, const Device& device) {
                    few || per_lane > TopKLaunch::kMaxPerLane ? 0 : per_lane,
                    count_prefetched_bytes(problem, device)};
   const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
-  const int tokens = top_k.per_lane ? std::clamp(problem.tokens / device.sms, 1, 8) : 1;
+  const int tokens =
+      top_k.per_lane ? std::clamp(problem.tokens / device.sms, 1, TopKLaunch::kMaxTokens) : 1;
   const int threads = top_k.per_lane ? tokens * kLanes
                                      : std::min(useful, few ? TopKLaunch::kMaxThreads : 4 * kLanes);
   top_k.config = {{ceil_div(problem.tokens, tokens)},

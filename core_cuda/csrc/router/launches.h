@@ -58,7 +58,7 @@ struct StagedLogitsLaunch {
 struct TopKLaunch {
   static constexpr char kName[] = "router_top_k";
   static constexpr int kMaxThreads = 512;
-  static constexpr int kMaxPerLane = 32;
+  static constexpr int kMaxPerLane = 32, kMaxTokens = 8;  // where a token has a warp
 
   // See `Tables` in top_k.cu.
   static TWINMOE_SHARED int table_length(const RouteProblem& problem, int per_lane) {

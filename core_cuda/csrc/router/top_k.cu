@@ -339,8 +339,9 @@ __device__ void choose(const RouteProblem& problem, const Tables& tables, int to
     ptx::release_add(*problem.routed_tokens, 1);
 }
 
+// Left to itself, ptxas gives the widest too few registers.
 template <int PerLane>
-__global__ void __launch_bounds__(TopKLaunch::kMaxThreads, PerLane > 16 ? 1 : 2)
+__global__ void __launch_bounds__(TopKLaunch::kMaxThreads, PerLane == TopKLaunch::kMaxPerLane)
     top_k_kernel(const RouteProblem problem, Groups groups, int prefetched_bytes) {
   const Team<PerLane> team{};
   const Tables tables(problem, PerLane, team.in_block());
