@@ -22,7 +22,7 @@ from tests.support.interrupts import assert_all_or_nothing
 from tests.support.small_checkpoints import BF16, Checkpoint
 from tests.support.small_dialects import Integers
 from tests.support.torch_cases import make_weights
-from twinmoe.jax.nnx import MoeBlock
+from twinmoe.jax.nnx import MoeBlock, update_weights
 
 
 def assert_same(got, want):
@@ -193,3 +193,24 @@ def test_experts_pass_between_frameworks_without_a_copy(tmp_path, device, x, dia
 def test_flax_is_imported_only_when_needed():
     program = "import sys, twinmoe.jax; print({'flax', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, nnx.jit])
+def test_requantizing_what_a_tool_made_changes_no_weight(tmp_path, device, transform):
+    module = MoeBlock(tm.load_block(Checkpoint(dialect="gptq-order").save(tmp_path), 1, device))
+    weights = tm.dequantize(module.block.experts)
+    transform(MoeBlock.requantize)(module, *(weight.astype(BF16) for weight in weights))
+    jax.tree.map(np.testing.assert_array_equal, tm.dequantize(module.block.experts), weights)
+
+
+def test_takes_the_scales_of_training(tmp_path, device, put):
+    block = tm.load_block(Checkpoint(dialect="ct-int4").save(tmp_path), 1, device)
+    weights = [put(weight.numpy()) for weight in make_weights("cpu")]
+    want = tm.quantize_experts(*weights, "int4", block.experts.group_size, scales=7)
+    names = "experts.gate_proj", "experts.up_proj", "experts.down_proj"
+    for change in (
+        lambda module: module.requantize(*weights, scales=tm.unpack_experts(want)),
+        lambda module: update_weights(module, zip(names, weights, strict=True), scales=7),
+    ):
+        change(module := MoeBlock(block))
+        assert_same(tm.dequantize(module.block.experts), tm.dequantize(want))

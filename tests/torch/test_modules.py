@@ -420,3 +420,45 @@ def test_a_captured_graph_sees_new_weights():
     module.load_state_dict(other.state_dict())
     graph.replay()
     assert_same(y, other(x))
+
+
+@pytest.mark.parametrize(
+    "dialect", ["gptq-order", "gptq-int8-orders", "ct-fp8-channel", "ct-int4", "plain"]
+)
+def test_requantizing_what_a_tool_made_changes_no_weight(tmp_path, device, dialect):
+    module = load_module(tmp_path, dialect, device)
+    weights = tm.dequantize(module.block.experts)
+    module.requantize(*weights)
+    assert all(map(torch.equal, tm.dequantize(module.block.experts), weights))
+
+
+def test_takes_the_scales_of_training(device):
+    weights = make_weights(device, seed=1)
+    want = tm.quantize_experts(*weights, "int4", 32, scales=7)
+    names = "experts.gate_proj", "experts.up_proj", "experts.down_proj"
+    for change in (
+        lambda module: module.requantize(*weights, scales=7),
+        lambda module: module.requantize(*weights, scales=tm.unpack_experts(want)),
+        lambda module: tm.update_weights(module, zip(names, weights, strict=True), scales=7),
+    ):
+        change(module := tm.MoeBlock(make_block(device)))
+        assert_same(tm.dequantize(module.block.experts), tm.dequantize(want))
+    with pytest.raises(TypeError, match="scales must be a number or None, not tuple"):
+        tm.update_weights(module, {}, scales=tm.unpack_experts(want))
+
+
+def test_a_state_is_converted_on_the_host_where_the_device_has_no_room(device, monkeypatch):
+    source, module = (tm.MoeBlock(make_block(device, seed)) for seed in (0, 1))
+
+    def fail_once(name):
+        def fail(*_):
+            monkeypatch.undo()
+            raise torch.OutOfMemoryError
+
+        monkeypatch.setattr(f"twinmoe._weights.state.{name}", fail)
+
+    fail_once("to_state")
+    state = source.state_dict()
+    fail_once("pack_like")
+    module.load_state_dict(state)
+    assert_same(tm.dequantize(module.block.experts), tm.dequantize(source.block.experts))
