@@ -236,7 +236,7 @@ def test_lora(backend, ranks, dtype):
 
 @every_kernel
 def test_lora_on_large_blocks(backend):
-    layer = random_layer(2, 528, 32)
+    layer = random_layer(2, 1040, 32, bias="bfloat16")
     check(backend, layer, *layer.loaded_inputs((270, 9)), random_lora(layer))
 
 

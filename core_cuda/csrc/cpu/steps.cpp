@@ -17,6 +17,8 @@ struct LoneThread {
   static float sum(float value) { return value; }
   static float max(float value) { return value; }
 
+  static void prefetch(Row, int) {}
+
   static void raise(int& shared, int value) {
     std::atomic_ref<int> largest(shared);
     int seen = largest;
@@ -130,8 +132,8 @@ struct StepRunner {
       sums.add_product(left, 0, right, product.input.width);
       for (int row = block.first; row < block.first + block.count; ++row) {
         for (int column = 0; column < product.output.width; column += kOctet) {
-          product.finish(row, column, sums.octet(row - block.first, column),
-                         product.addend ? product.addend[row].words(column) : HalfOctet{});
+          const int64_t offset = product.output.offset(row) + column;
+          product.finish(row, offset, sums.octet(row - block.first, column), product.added(offset));
         }
       }
     });

@@ -59,7 +59,8 @@ struct SortedLayer {
   }
 
   void add_from_rank(RowView input, const gemm::Factor& factor, RowView output) {
-    steps.add(FactorProduct{blocks, max_blocks, input, factor, factor.is_b, output, output});
+    steps.add(
+        FactorProduct{blocks, max_blocks, input, factor, factor.is_b, output, output.values.data});
   }
 };
 

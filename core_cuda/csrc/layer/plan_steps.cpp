@@ -4,9 +4,10 @@
 namespace twinmoe::layer {
 namespace {
 
-// Thread blocks that take `each` rows at a time, enough for a block of the mean size.
+// Thread blocks that take `each` rows at a time, enough for most blocks. `max_blocks` counts some
+// that will not be there, so the mean is higher than it gives.
 int count_turns(const RowBlocks& blocks, int max_blocks, int each) {
-  return ceil_div(ceil_div(blocks.rows, max_blocks), each);
+  return ceil_div(std::min(ceil_div(blocks.rows, max_blocks) * 3 / 2, blocks.shape.capacity), each);
 }
 
 // A dense layer's blocks, cut so that the waves of tiles take the least time.

@@ -63,7 +63,7 @@ Steps backward(const RouteGradient& gradient, Scratch& scratch) {
                                 weight,
                                 /*transposed=*/false,
                                 {{gradient.dx, router.x.dtype}, hidden},
-                                {{gradient.addend, router.x.dtype}, hidden}});
+                                gradient.addend});
   if (!gradient.of_parameters) return steps;
 
   sum_over_tokens(tokens, by_logit, x, router.experts, {gradient.weight, hidden}, scratch, steps);

@@ -1,8 +1,8 @@
 // The work between the GEMMs of training and LoRA, one row at a time, on the CPU and the GPU alike.
 //
 // A task is called with a team, the row's expert and the row's number. A team is a warp, or on the
-// CPU one thread. It has `lane` and `kSize`, the reductions `sum` and `max`, and `raise`, which is
-// an atomic maximum.
+// CPU one thread. It has `lane` and `kSize`, the reductions `sum` and `max`, `raise`, which is an
+// atomic maximum, and `prefetch` for 16-bit values that it will read a few at a time.
 #pragma once
 
 #include <variant>
@@ -20,15 +20,30 @@ TWINMOE_SHARED void for_each_octet(Team team, int width, Body body) {
     body(column);
 }
 
+// `left` is 16-bit.
 template <class Team>
 TWINMOE_SHARED float dot(Team team, Row left, Row right, int width) {
   float sum = 0;
-  for_each_octet(team, width, [&](int column) {
-    const HalfOctet words = left.words(column);
-    const Octet b = right.octet(column), a = widen(words, left.dtype);
+  const auto add = [&](const Octet& a, const Octet& b) {
     TWINMOE_UNROLL
     for (int i = 0; i < kOctet; ++i) sum = fmaf(a[i], b[i], sum);
-  });
+  };
+  constexpr int kAtOnce = 4, kStep = Team::kSize * kOctet;  // loads in flight, of each
+  int column = team.lane * kOctet;
+  for (; right.dtype != Dtype::kFloat32 && column + (kAtOnce - 1) * kStep < width;
+       column += kAtOnce * kStep) {
+    HalfOctet a[kAtOnce], b[kAtOnce];
+    TWINMOE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      a[i] = left.words(column + i * kStep), b[i] = right.words(column + i * kStep);
+    TWINMOE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) add(widen(a[i], left.dtype), widen(b[i], right.dtype));
+  }
+  for (; column < width; column += kStep) {
+    const HalfOctet words = left.words(column);
+    const Octet b = right.octet(column);
+    add(widen(words, left.dtype), b);
+  }
   return team.sum(sum);
 }
 
@@ -80,6 +95,7 @@ struct Activate {
   template <class Team>
   TWINMOE_SHARED void operator()(Team team, int, int row) const {
     const Row from = source.rows[row], to = target[row];
+    team.prefetch(from, source.rows.width);
     for_each_octet(team, source.width, [&](int column) {
       Octet gates, ups;
       source.load(from, column, gates, ups);
@@ -107,6 +123,7 @@ struct ActivationGradient {
   template <class Team>
   TWINMOE_SHARED void operator()(Team team, int expert, int row) const {
     const Row from = saved.rows[row], given = gradient[row], to = target.rows[row];
+    team.prefetch(from, saved.rows.width), team.prefetch(given, gradient.width);
     const float weight = row_weights ? row_weights[row] : 1;
     float sum = 0;
     for_each_octet(team, saved.width, [&](int column) {

@@ -69,16 +69,15 @@ struct Row : Values {
 };
 
 struct RowView {
-  Values values;  // without data, there are no such rows
+  Values values;
   int width;
   const int* places = nullptr;  // where each row lies; null for in order
   int stride = width;
 
-  TWINMOE_SHARED explicit operator bool() const { return values.data; }
-
-  TWINMOE_SHARED Row operator[](int row) const {
-    return Row{values}.from(int64_t{places ? places[row] : row} * stride);
+  TWINMOE_SHARED int64_t offset(int row) const {
+    return int64_t{places ? places[row] : row} * stride;
   }
+  TWINMOE_SHARED Row operator[](int row) const { return Row{values}.from(offset(row)); }
 
   RowView columns(int first, int count) const {
     return {Row{values}.from(first), count, places, stride};

@@ -11,16 +11,78 @@ namespace {
 constexpr int kThreads = PlainTile::kThreads, kStages = PlainTile::kStages;
 constexpr int kPadding = PlainTile::kPadding;
 
-template <class Spans>
-struct Operand {
-  Spans spans;  // from a row's number
-  Dtype dtype;
-  bool whole;  // as all its spans are
-  bool remainder;
+// An operand has two ways to a thread's octets. `span` serves any row. For whole octets, `find`
+// gives the addresses of one column in N rows, or null outside the operand. It has no branch for
+// each row, which would make the rows wait for each other.
+struct RowsOperand {
+  const RowView& rows;
+  RowBlock block;
+  bool remainder = false;
+
+  __device__ Dtype dtype() const { return rows.values.dtype; }
+  __device__ bool whole() const { return true; }
+  __device__ Span span(int row) const { return span_of(rows, block, row); }
+
+  template <int N>
+  __device__ __forceinline__ void place(unsigned (&places)[N], int first, int step) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) places[i] = block.first + min(first + i * step, block.count - 1);
+    if (!rows.places) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) places[i] = rows.places[places[i]];
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void find(const T* (&sources)[N], int first, int step,
+                                       int column) const {
+    unsigned places[N];
+    place(places, first, step);
+    const T* const start = rows.values.as<T>() + column;
+    const int count = column < rows.width ? block.count : 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      sources[i] =
+          first + i * step < count ? start + uint64_t{places[i]} * unsigned(rows.stride) : nullptr;
+  }
 };
 
-template <class Spans>
-Operand(Spans, Dtype, bool, bool) -> Operand<Spans>;
+struct FactorOperand {
+  const Factor& factor;
+  int expert;
+  bool remainder;
+
+  __device__ Dtype dtype() const { return factor.dtype; }
+  __device__ bool whole() const { return factor.whole(); }
+  __device__ Span span(int row) const { return factor.span(expert, row); }
+
+  template <class T, int N>
+  __device__ __forceinline__ void find(const T* (&sources)[N], int first, int step,
+                                       int column) const {
+    const int second = factor.first_rank(1), width = factor.channels.width;
+    const uint64_t before = uint64_t{unsigned(expert)} * unsigned(width);
+    const T* const starts[] = {static_cast<const T*>(factor.parts[0]) + before * factor.ranks[0],
+                               static_cast<const T*>(factor.parts[1]) + before * factor.ranks[1]};
+    if (factor.is_b) {
+      const int part = column >= second, own = column - part * second;
+      const int rank = part ? factor.ranks[1] : factor.ranks[0],
+                rows = own < rank ? factor.length : 0;
+      const T* const start = (part ? starts[1] : starts[0]) + own;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const int row = first + i * step;
+        const auto place = Channels{width, nullptr, factor.channels.paired}(0, row);
+        sources[i] = row < rows && place.part == part ? start + place.channel * rank : nullptr;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const int row = first + i * step, part = row >= second, own = row - part * second;
+        const bool inside = own < (part ? factor.ranks[1] : factor.ranks[0]) && column < width;
+        sources[i] = inside ? (part ? starts[1] : starts[0]) + (own * width + column) : nullptr;
+      }
+    }
+  }
+};
 
 // A k-tile of an operand with `Outer` rows of the result, or columns. If `Transposed`, it is stored
 // with K along its rows.
@@ -30,8 +92,8 @@ struct Stage {
 
   Bfloat16 values[kRows][kColumns + kPadding];
 
-  template <class Spans>
-  __device__ __forceinline__ void load(const Operand<Spans>& operand, int outer, int k) {
+  template <class Operand>
+  __device__ __forceinline__ void load(const Operand& operand, int outer, int k) {
     constexpr int kEach = kColumns / kOctet, kStep = kThreads / kEach, kPasses = kRows / kStep;
     const int row = threadIdx.x / kEach, within = threadIdx.x % kEach * kOctet;
     const int first = (Transposed ? k : outer) + row, column = (Transposed ? outer : k) + within;
@@ -41,32 +103,26 @@ struct Stage {
     const auto narrow = [&](const Octet& wide) {
       return narrow_octet<Bfloat16>(operand.remainder ? remainder_of(wide) : wide);
     };
-    // Null outside the operand.
-    const auto find = [&]<class T>(T, int pass) {
-      const Span span = operand.spans(first + pass * kStep);
-      return span.holds(column) ? span.row.as<T>() + (column - span.begin) : nullptr;
-    };
-    // The first two ways keep all their loads in flight at once.
-    if (operand.whole && operand.dtype == Dtype::kBfloat16) {
+    if (operand.whole() && operand.dtype() == Dtype::kBfloat16) [[likely]] {
       const Bfloat16* sources[kPasses];
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i) sources[i] = find(Bfloat16{}, i);
+      operand.find(sources, first, kStep, column);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i)
         ptx::cp_async_zfill_if(true, &target(i), sources[i], sources[i]);
-    } else if (kPasses <= 4 && operand.whole && operand.dtype == Dtype::kFloat32) {  // a factor
+    } else if (std::is_same_v<Operand, FactorOperand> && operand.whole() &&
+               operand.dtype() == Dtype::kFloat32) {
+      const float* sources[kPasses];
+      operand.find(sources, first, kStep, column);
       Octet wide[kPasses];
 #pragma unroll
-      for (int i = 0; i < kPasses; ++i) {
-        const float* const source = find(float{}, i);
-        wide[i] = source ? *reinterpret_cast<const Octet*>(source) : Octet{};
-      }
+      for (int i = 0; i < kPasses; ++i)
+        wide[i] = sources[i] ? *reinterpret_cast<const Octet*>(sources[i]) : Octet{};
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) target(i) = narrow(wide[i]);
     } else {
 #pragma unroll 1
       for (int i = 0; i < kPasses; ++i)
-        target(i) = narrow(operand.spans(first + i * kStep).load(column));
+        target(i) = narrow(operand.span(first + i * kStep).load(column));
     }
   }
 
@@ -98,7 +154,7 @@ struct Result {
   }
 };
 
-// The tile at (`m`, `n`) of left x right. The warps divide its longer side.
+// The tile at (`m`, `n`) of left x right.
 template <PlainTile Tile, bool LeftTransposed, bool RightTransposed, class Left, class Right>
 __device__ __forceinline__ const Result<Tile>& multiply_tile(const Left& left, const Right& right,
                                                              int m, int n, int depth) {
@@ -107,11 +163,9 @@ __device__ __forceinline__ const Result<Tile>& multiply_tile(const Left& left, c
     Stage<Tile.n, Tile.k, RightTransposed> right;
   };
   static_assert(sizeof(Stages) <= Tile.stage_bytes());
-  constexpr int kWarps = kThreads / kLanes;
-  constexpr bool kAlongM = Tile.m > Tile.n;
-  constexpr int kM = kAlongM ? Tile.m / kWarps : Tile.m, kN = kAlongM ? Tile.n : Tile.n / kWarps;
-  const int warp = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
-  const int own_m = kAlongM ? warp * kM : 0, own_n = kAlongM ? 0 : warp * kN;
+  constexpr int kM = Tile.m / Tile.warps_m, kN = Tile.n * Tile.warps_m / (kThreads / kLanes);
+  const unsigned warp = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
+  const int own_m = warp % Tile.warps_m * kM, own_n = warp / Tile.warps_m * kN;
   const auto stages = reinterpret_cast<Stages*>(ptx::shared_memory());
 
   AccFragment acc[kM / kMmaM][kN / kMmaN] = {};
@@ -158,11 +212,6 @@ __device__ __forceinline__ const Result<Tile>& multiply_tile(const Left& left, c
   return result;
 }
 
-__device__ __forceinline__ auto operand_of(const RowView& rows, RowBlock block, bool remainder) {
-  return Operand{[&rows, block](int row) { return span_of(rows, block, row); }, rows.values.dtype,
-                 /*whole=*/true, remainder};
-}
-
 // Along the grid's x come a block's tiles of columns, which share its rows in L2, and then the
 // blocks. Those along y divide the rows.
 template <bool ToRank, bool Transposed>
@@ -171,48 +220,54 @@ __global__ void __launch_bounds__(kThreads, 3)
   using enum FactorProduct::Remainder;
   constexpr PlainTile kTile = ToRank ? kToRank : kFromRank;
   using Sums = Result<kTile>;
-  const Factor& factor = product.factor;
-  const unsigned tiles = ceil_div(product.output.width, kTile.n);
+  const RowView& output = product.output;
+  const unsigned tiles = ceil_div(output.width, kTile.n);
   const int index = blockIdx.x / tiles, n = blockIdx.x % tiles * kTile.n;
   ptx::pdl_wait_and_trigger();
+  const RowBlock block = product.blocks[index];  // beside the count, though it may be past that
   if (index >= product.blocks.count()) return;
-  const RowBlock block = product.blocks[index];
-  const auto left = operand_of(product.input, block, product.remainder == kOfInput);
-  const Operand right{[&](int row) { return factor.span(block.expert, row); }, factor.dtype,
-                      factor.whole(), product.remainder == kOfFactor};
+  const RowsOperand left{product.input, block, product.remainder == kOfInput};
+  const FactorOperand right{product.factor, block.expert, product.remainder == kOfFactor};
 
-  const int column = n + Sums::column();
+  const int column = n + Sums::column(), count = column < output.width ? block.count : 0;
 #pragma unroll 1
   for (int m = blockIdx.y * kTile.m; m < block.count; m += gridDim.y * kTile.m) {
-    const auto inside = [&](int pass) {
-      return m + Sums::row(pass) < block.count && column < product.output.width;
+    unsigned places[Sums::kPasses];
+    RowsOperand{output, block}.place(places, m + Sums::row(0), Sums::kStep);
+    const auto offset = [&](int pass) {
+      return uint64_t{places[pass]} * unsigned(output.stride) + column;
     };
-    const auto row = [&](int pass) { return block.first + m + Sums::row(pass); };
-    HalfOctet addends[Sums::kPasses];
+    // Holding the addends instead would leave registers for fewer thread blocks.
 #pragma unroll
-    for (int i = 0; i < Sums::kPasses; ++i)
-      addends[i] = product.addend && inside(i) ? product.addend[row(i)].words(column) : HalfOctet{};
+    for (int i = 0; i < Sums::kPasses; ++i) {
+      if (product.addend && count)
+        ptx::prefetch(static_cast<const uint16_t*>(product.addend) + offset(i));
+    }
     // A factor that the product transposes is stored with K along its columns.
     const Sums& sums =
         multiply_tile<kTile, false, !Transposed>(left, right, m, n, product.input.width);
+    HalfOctet addends[Sums::kPasses];
+#pragma unroll
+    for (int i = 0; i < Sums::kPasses; ++i)
+      addends[i] = count ? product.added(offset(i)) : HalfOctet{};
 #pragma unroll
     for (int i = 0; i < Sums::kPasses; ++i) {
-      if (inside(i)) product.finish(row(i), column, sums.octet(i), addends[i]);
+      const int row = m + Sums::row(i);
+      if (row < count) product.finish(block.first + row, offset(i), sums.octet(i), addends[i]);
     }
   }
 }
 
 template <bool OfB>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 3)
     gradient_kernel(const __grid_constant__ FactorGradient problem) {
   constexpr PlainTile kTile = OfB ? kGradientOfB : kGradientOfA;
   using Sums = Result<kTile>;
   const int n = blockIdx.x * kTile.n, m = blockIdx.y * kTile.m, expert = blockIdx.z;
   ptx::pdl_wait_and_trigger();
   const RowBlock rows = problem.rows[expert];
-  const Sums& sums =
-      multiply_tile<kTile, true, true>(operand_of(problem.left, rows, false),
-                                       operand_of(problem.right, rows, false), m, n, rows.count);
+  const Sums& sums = multiply_tile<kTile, true, true>(
+      RowsOperand{problem.left, rows}, RowsOperand{problem.right, rows}, m, n, rows.count);
 #pragma unroll 1
   for (int i = 0; i < Sums::kPasses; ++i)
     problem.gradient.span(expert, m + Sums::row(i)).store(n + Sums::column(), sums.octet(i));

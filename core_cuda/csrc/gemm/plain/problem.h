@@ -59,8 +59,9 @@ struct Factor {
   TWINMOE_SHARED int rows() const { return is_b ? length : rank(); }
   TWINMOE_SHARED int columns() const { return is_b ? rank() : length; }
 
+  // Whether it is stored in whole octets, and in the order of the packed weights.
   TWINMOE_SHARED bool whole() const {
-    return is_b ? (ranks[0] | ranks[1]) % kOctet == 0 : !channels.order && length % kOctet == 0;
+    return !channels.order && (is_b ? ranks[0] | ranks[1] : length) % kOctet == 0;
   }
 
   TWINMOE_SHARED Span span(int expert, int row) const {
@@ -99,17 +100,22 @@ struct FactorProduct {
   Factor factor;
   bool transposed;  // the factor is, as in the forward pass
   RowView output;
-  RowView addend = {};  // 16-bit; it may be the output
+  const void* addend = nullptr;  // like the output, if that is 16-bit, and it may be the output
   float scale = 1;
   const float* row_weights = nullptr;
   Remainder remainder = Remainder::kNone;
 
-  TWINMOE_SHARED void finish(int row, int column, Octet sums, const HalfOctet& added) const {
+  // `offset` is an octet's in the output.
+  TWINMOE_SHARED HalfOctet added(int64_t offset) const {
+    return addend ? Row{{addend, Dtype::kBfloat16}}.from(offset).words(0) : HalfOctet{};
+  }
+
+  TWINMOE_SHARED void finish(int row, int64_t offset, Octet sums, const HalfOctet& words) const {
     const float weight = row_weights ? scale * row_weights[row] : scale;
-    const Octet more = widen(added, addend.values.dtype);
+    const Octet more = widen(words, output.values.dtype);
     TWINMOE_UNROLL
     for (int i = 0; i < kOctet; ++i) sums[i] = fmaf(sums[i], weight, more[i]);
-    output[row].store(column, sums);
+    Row{output.values}.from(offset).store(0, sums);
   }
 };
 
@@ -123,10 +129,11 @@ struct FactorGradient {
 
 // What a thread block computes: m x n outputs, from k-tiles of `k`.
 struct PlainTile {
-  static constexpr int kThreads = 128, kStages = 3;
+  static constexpr int kThreads = 256, kStages = 3;
   static constexpr int kPadding = 8;  // after a row in shared memory, against bank conflicts
 
   int m, n, k;
+  int warps_m;  // of the eight, those that divide m
 
   constexpr int stage_bytes() const {  // for either layout of each operand
     return 2 * ((m + n) * k + kPadding * ((m > k ? m : k) + (n > k ? n : k)));
@@ -134,8 +141,8 @@ struct PlainTile {
   constexpr int result_bytes() const { return 4 * m * (n + kPadding); }
 };
 
-constexpr PlainTile kToRank{64, 32, 128}, kFromRank{64, 128, 32};
-constexpr PlainTile kGradientOfA{32, 128, 64}, kGradientOfB{128, 32, 64};
+constexpr PlainTile kToRank{64, 32, 128, 4}, kFromRank{64, 128, 32, 2};
+constexpr PlainTile kGradientOfA{32, 128, 64, 1}, kGradientOfB{128, 32, 64, 8};
 
 struct FactorProductLaunch {
   static constexpr char kName[] = "factor_product";
