@@ -143,7 +143,7 @@ def test_a_shared_expert_runs_beside_the_router_in_decode():
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_every_routers_plan_fits_its_gpu(gpu, dtype):
-    for tokens, experts, hidden in product((1, 100, 600, 9000), (1, 256, 4096), (16, 7168)):
+    for tokens, experts, hidden in product((1, 100, 600, 9000), (1, 256, 1024, 4096), (16, 7168)):
         groups = {"num_groups": experts, "top_groups": experts, "top_k": min(experts, 1024)}
         router, explainer = (
             Router(weight=Spec((experts, hidden), dtype), **groups),

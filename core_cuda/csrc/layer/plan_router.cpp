@@ -76,16 +76,18 @@ int count_prefetched_bytes(const RouteProblem& problem, const Device& device) {
 
 // Few tokens are bound by latency. With many, the warps that do not choose would only take up room.
 TopKLaunch plan_top_k(const RouteProblem& problem, const Device& device) {
-  const bool few =
-      problem.tokens <= (getenv("TWINMOE_FEW") ? atoi(getenv("TWINMOE_FEW")) : device.sms);
+  const bool few = problem.tokens <= device.sms;
   const int per_lane = std::max<int>(std::bit_ceil(unsigned(ceil_div(problem.experts, kLanes))), 4);
   TopKLaunch top_k{{},
                    problem,
                    few || per_lane > TopKLaunch::kMaxPerLane ? 0 : per_lane,
                    count_prefetched_bytes(problem, device)};
   const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
-  const int tokens =
+  int tokens =
       top_k.per_lane ? std::clamp(problem.tokens / device.sms, 1, TopKLaunch::kMaxTokens) : 1;
+  while (TopKLaunch::shared_bytes(problem, top_k.per_lane, tokens) > device.shared_per_block &&
+         tokens > 1)
+    --tokens;
   const int threads = top_k.per_lane ? tokens * kLanes
                                      : std::min(useful, few ? TopKLaunch::kMaxThreads : 4 * kLanes);
   top_k.config = {{ceil_div(problem.tokens, tokens)},

@@ -370,12 +370,11 @@ void launch(const Launcher& launcher, const TopKLaunch& top_k) {
   const int team = top_k.per_lane ? kLanes : top_k.config.threads;
   const unsigned lanes = std::clamp(team / problem.groups, 1, kLanes);
   const Groups groups{problem.experts / problem.groups, int(std::bit_width(lanes)) - 1};
-  [&]<int... PerLane>(std::integer_sequence<int, PerLane...>) {
-    ((top_k.per_lane == PerLane ? launcher.launch<top_k_kernel<PerLane>>(
-                                      top_k.config, problem, groups, top_k.prefetched_bytes)
-                                : void()),
-     ...);
-  }(std::integer_sequence<int, 0, 4, 8, 16, TopKLaunch::kMaxPerLane>());
+  const auto with = [&]<int PerLane>(Team<PerLane>) {
+    if (top_k.per_lane != PerLane) return;
+    launcher.launch<top_k_kernel<PerLane>>(top_k.config, problem, groups, top_k.prefetched_bytes);
+  };
+  with(Team<0>{}), with(Team<4>{}), with(Team<8>{}), with(Team<16>{}), with(Team<32>{});
 }
 
 }  // namespace twinmoe::gpu
