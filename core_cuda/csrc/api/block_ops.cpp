@@ -35,7 +35,6 @@ class Block {
     scratch_.take(choice.routed_tokens, overlaps_);
     const Array gate = add_gate(choice, tokens.y);
     if (overlaps_) prefetch_down(choice);
-    if (!has_shared_) prefetch_up(choice);
     run_router(run_, choice, router.array("weight"), tokens, free_scratch());
     if (has_shared_) run_shared(tokens.addend, gate, choice.routed_tokens);
     if (!has_shared_) call_.ignore_scope("shared_");  // its options cannot be None
@@ -74,12 +73,6 @@ class Block {
     choice.ahead = codes.as<char>();
     choice.ahead_bytes =
         std::min(codes.count(codes.rank) * Values(codes).element_bytes(), kMaxAheadBytes);
-  }
-
-  void prefetch_up(RouteProblem& choice) const {
-    const Array codes = call_.array("up_codes");
-    const int64_t bytes = codes.shape[2] * codes.shape[3] * Values(codes).element_bytes();
-    choice.next = {codes.as<char>(), int(codes.shape[1]), int(bytes)};
   }
 
   // Returns the gate's weights. Its logits borrow y, whose rows have at least 16 values.

@@ -65,40 +65,19 @@ Launch plan_logits(const RouteProblem& problem, const Device& device) {
   return LogitsLaunch{pad_to_partition(config, device, partitions), problem, tile};
 }
 
-// About what arrives between the choice and the first loads of the GEMM.
-int count_prefetched_bytes(const RouteProblem& problem, const Device& device) {
-  constexpr int kStep = 1024;
-  if (problem.next.count == 0 || device.major < 9 || problem.tokens > 2) return 0;
-  const int budget = getenv("TWINMOE_AHEAD") ? atoi(getenv("TWINMOE_AHEAD")) << 20 : 0;
-  const int each = budget / (problem.tokens * problem.top_k * problem.next.count);
-  return std::min(each / kStep * kStep, problem.next.bytes);
-}
-
 // Few tokens are bound by latency. With many, the warps that do not choose would only take up room.
 TopKLaunch plan_top_k(const RouteProblem& problem, const Device& device) {
   const bool few = problem.tokens <= device.sms;
-  const int per_lane = std::max<int>(std::bit_ceil(unsigned(ceil_div(problem.experts, kLanes))), 4);
-  TopKLaunch top_k{{},
-                   problem,
-                   few || per_lane > TopKLaunch::kMaxPerLane ? 0 : per_lane,
-                   count_prefetched_bytes(problem, device)};
+  const int most = std::max<int>(std::bit_ceil(unsigned(ceil_div(problem.experts, kLanes))), 4);
+  const int per_lane = few || most > TopKLaunch::kMaxPerLane ? 0 : most;
+  int tokens = per_lane ? std::clamp(problem.tokens / device.sms, 1, TopKLaunch::kMaxTokens) : 1;
+  const auto shared_bytes = [&] { return TopKLaunch::shared_bytes(problem, per_lane, tokens); };
+  while (tokens > 1 && shared_bytes() > device.shared_per_block) --tokens;
   const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
-  int tokens =
-      top_k.per_lane ? std::clamp(problem.tokens / device.sms, 1, TopKLaunch::kMaxTokens) : 1;
-  while (TopKLaunch::shared_bytes(problem, top_k.per_lane, tokens) > device.shared_per_block &&
-         tokens > 1)
-    --tokens;
-  const int threads = top_k.per_lane ? tokens * kLanes
-                                     : std::min(useful, few ? TopKLaunch::kMaxThreads : 4 * kLanes);
-  top_k.config = {{ceil_div(problem.tokens, tokens)},
-                  threads,
-                  TopKLaunch::shared_bytes(problem, top_k.per_lane, tokens)};
-  if (top_k.prefetched_bytes) {
-    top_k.config.grid.y = 1 + std::min(problem.next.count, kLanes);
-  } else {
-    top_k.config = pad_to_partition(top_k.config, device);
-  }
-  return top_k;
+  const int threads =
+      per_lane ? tokens * kLanes : std::min(useful, few ? TopKLaunch::kMaxThreads : 4 * kLanes);
+  const LaunchConfig config{{ceil_div(problem.tokens, tokens)}, threads, shared_bytes()};
+  return {pad_to_partition(config, device), problem, per_lane};
 }
 
 }  // namespace

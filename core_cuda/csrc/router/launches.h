@@ -77,9 +77,6 @@ struct TopKLaunch {
   RouteProblem problem;
   // If a token has a warp and not a thread block, each lane's experts: a power of two from 4 on.
   int per_lane;
-  // Of each panel in `RouteProblem::next`. One SM cannot ask for them fast enough, so all the
-  // thread blocks along y choose alike and share that, while the first stores the routing.
-  int prefetched_bytes = 0;
 
   Pdl::Wait wait() const { return Pdl::kForInputs; }
 };

@@ -33,12 +33,6 @@ struct RouteProblem {
   // Weights that a later kernel reads. They can come into L2 while the router leaves memory idle.
   const char* ahead;
   unsigned ahead_bytes;
-  // Those of the GEMM that follows at once, by expert and panel. The chosen experts' can start on
-  // their way into L2 while that GEMM still waits for the routing.
-  struct Panels {
-    const char* codes;
-    int count, bytes;  // of an expert, and of each
-  } next;
 
   // How a GPU cuts K; see router/chains.cuh.
   static constexpr int kMaxParts = 8, kChains = 4, kKTile = 32;

@@ -309,27 +309,11 @@ __device__ float take_listed(const RouteProblem& problem, const Tables& tables, 
   return total;
 }
 
-__device__ void prefetch_chosen(const RouteProblem& problem, const Tables& tables, int bytes) {
-  const RouteProblem::Panels& next = problem.next;
-#pragma unroll 1
-  for (int slot = 0; slot < problem.top_k; ++slot) {
-    const int64_t expert = tables.chosen[slot];
-#pragma unroll 1
-    for (int panel = blockIdx.y - 1; panel < next.count && expert >= 0; panel += gridDim.y - 1)
-      ptx::tma_prefetch(next.codes + (expert * next.count + panel) * next.bytes, bytes);
-  }
-}
-
 template <int PerLane>
-__device__ void choose(const RouteProblem& problem, const Tables& tables, int token,
-                       int prefetched_bytes) {
+__device__ void choose(const RouteProblem& problem, const Tables& tables, int token) {
   const int first = token * problem.top_k;
   const float total = problem.vocabulary ? take_listed(problem, tables, token)
                                          : take_best<PerLane>(problem, tables);
-  if (blockIdx.y > 0) {
-    if (threadIdx.x == 0) prefetch_chosen(problem, tables, prefetched_bytes);
-    return;
-  }
   for_each_in_warp(problem.top_k, [&](int i) {
     problem.ids[first + i] = tables.chosen[i];
     problem.weights[first + i] = final_weight(problem, tables.scores, tables.chosen[i], total);
@@ -342,7 +326,7 @@ __device__ void choose(const RouteProblem& problem, const Tables& tables, int to
 // Left to itself, ptxas gives the widest too few registers.
 template <int PerLane>
 __global__ void __launch_bounds__(TopKLaunch::kMaxThreads, PerLane == TopKLaunch::kMaxPerLane)
-    top_k_kernel(const RouteProblem problem, Groups groups, int prefetched_bytes) {
+    top_k_kernel(const RouteProblem problem, Groups groups) {
   const Team<PerLane> team{};
   const Tables tables(problem, PerLane, team.in_block());
   const int token = team.token();
@@ -360,7 +344,7 @@ __global__ void __launch_bounds__(TopKLaunch::kMaxThreads, PerLane == TopKLaunch
   compute_scores(team, problem, tables);
   team.sync();
   if (problem.top_groups < problem.groups) keep_best_groups<Team<PerLane>>(problem, tables, groups);
-  if (team.member() < kLanes) choose<PerLane>(problem, tables, token, prefetched_bytes);
+  if (team.member() < kLanes) choose<PerLane>(problem, tables, token);
 }
 
 }  // namespace
@@ -372,7 +356,7 @@ void launch(const Launcher& launcher, const TopKLaunch& top_k) {
   const Groups groups{problem.experts / problem.groups, int(std::bit_width(lanes)) - 1};
   const auto with = [&]<int PerLane>(Team<PerLane>) {
     if (top_k.per_lane != PerLane) return;
-    launcher.launch<top_k_kernel<PerLane>>(top_k.config, problem, groups, top_k.prefetched_bytes);
+    launcher.launch<top_k_kernel<PerLane>>(top_k.config, problem, groups);
   };
   with(Team<0>{}), with(Team<4>{}), with(Team<8>{}), with(Team<16>{}), with(Team<32>{});
 }
