@@ -9,7 +9,7 @@ import torch
 
 import twinmoe.torch as tm
 from tests.support import oracle, quantizing_oracle
-from tests.support.activation_cases import FP8_CORE_SCHEMES, thin_out
+from tests.support.activation_cases import FP8_CORE_CASES, round_weights, thin_out
 from tests.support.harness import Torch, assert_close, assert_same_bits, only, tree_map
 from tests.support.layers import random_layer
 from tests.support.storage import decode
@@ -145,16 +145,18 @@ def test_batches_of_a_large_layer_on_each_side_of_its_passes(count):
 
 
 @gpu
-@pytest.mark.parametrize("scheme", FP8_CORE_SCHEMES, ids=str)
+@pytest.mark.parametrize(("scheme", "activations"), FP8_CORE_CASES, ids=str)
 @pytest.mark.parametrize("sizes", [(4096, 256), (2048, 768)], ids=str)
-def test_fp8_tensor_cores_at_real_sizes(scheme, sizes):
+def test_fp8_tensor_cores_at_real_sizes(scheme, activations, sizes):
     backend, layer = Torch("cuda"), random_layer(1, *sizes, scheme)
     x, ids, weights = layer.inputs(64, 1)
-    x = thin_out(x)
-    want, certain = quantizing_oracle.moe(layer, x, ids, weights, "fp8")
+    x = thin_out(x, 128 if activations == "fp8" else None)
+    want, certain = quantizing_oracle.moe(round_weights(layer), x, ids, weights, activations)
     rows = np.random.default_rng(0).choice(np.flatnonzero(certain), 20_000)
     chosen = torch.randint(40, (len(rows), 1), device="cuda")
-    y = tm.moe(backend.put(x[rows]), repeated(layer, 40), chosen, backend.put(weights[rows]), "fp8")
+    y = tm.moe(
+        backend.put(x[rows]), repeated(layer, 40), chosen, backend.put(weights[rows]), activations
+    )
     assert_close(backend.get(y[::5].contiguous()), want[rows[::5]])
 
 

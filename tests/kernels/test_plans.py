@@ -110,8 +110,8 @@ def test_fp8_activations_take_the_fp8_cores_with_many_rows():
     many, few = (plan_moe(QWEN3, tokens, scheme, activations="fp8") for tokens in (8192, 256))
     assert kernels(gemms(many)) == ["sm90.fp8.256x128.fp8_cores"] * 2
     assert kernels(gemms(few)) == ["sm90.fp8.256x112"] * 2
-    # x is quantized beside the grouping, and down's inputs by the first GEMM.
-    assert [launch.waits_for for launch in many if launch.kernel == "rows"] == ["nothing"]
+    # One pass quantizes x and sorts it. The first GEMM quantizes down's inputs.
+    assert kernels(many).count("rows") == 1
 
 
 @pytest.mark.parametrize(
@@ -216,7 +216,7 @@ widths = st.integers(1, 1024).map(lambda sixteens: 16 * sixteens)
     gpu=st.sampled_from(list(GPUS)),
     dtype=st.sampled_from(["bfloat16", "float16"]),
     orders=st.integers(0, 2),
-    activations=st.sampled_from([None, "fp8", "nvfp4"]),
+    activations=st.sampled_from([None, "fp8", "fp8_token", "nvfp4"]),
     batch_invariant=st.booleans(),
 )
 def test_every_plan_fits_its_gpu(gpu, **call):

@@ -16,10 +16,19 @@ from tests.support.harness import (
     only,
     sanitized,
 )
-from tests.support.layers import KERNELS, LOADS, NVFP4, UNQUANTIZED, calibrate, random_layer
+from tests.support.layers import (
+    KERNELS,
+    LOADS,
+    NVFP4,
+    UNQUANTIZED,
+    Scheme,
+    calibrate,
+    random_dense,
+    random_layer,
+)
 from twinmoe import Block, Router
 
-each_recipe = pytest.mark.parametrize("activations", ["fp8", "nvfp4"])
+each_recipe = pytest.mark.parametrize("activations", ["fp8", "fp8_token", "nvfp4"])
 
 
 def check(y, layer, inputs, activations, input_scales=None):
@@ -52,7 +61,7 @@ def test_options(backend, activations, dtype):
 
 @sanitized(load=[LOADS["prefill112"], LOADS["prefill176"]])
 @only("guarded", "emulated-hopper", "torch-cuda")
-@each_recipe
+@pytest.mark.parametrize("activations", ["fp8", "nvfp4"])
 @pytest.mark.parametrize("load", LOADS.values(), ids=LOADS)
 def test_every_tile_quantizes_its_outputs(backend, activations, load):
     layer = random_layer(10, 80, 144, NVFP4)
@@ -165,3 +174,11 @@ def test_a_shared_expert_is_quantized_if_its_weights_are(backend, activations, s
     assert (certain & also).sum() > 6
     y = backend.moe_block(x, block, activations=activations)
     assert_close(y[certain & also], want[certain & also])
+
+
+@pytest.mark.parametrize("activations", ["fp8", "fp8_token"])
+def test_linear(backend, activations):
+    dense = random_dense(144, 208, Scheme("int4", 128), bias="bfloat16", act_order=True)
+    x = dense.inputs(5)
+    y = backend.linear(x, dense.weight, activations=activations)
+    assert_close(y, dense.expected(quantizing_oracle.round_trip(x, activations)), narrowings=1)

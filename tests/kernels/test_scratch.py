@@ -215,7 +215,7 @@ def test_linear_scratch_bound(scheme):
     for case in itertools.product((0, 1, 100, 4096, 2**24), widths, widths, (0, 1)):
         tokens, rows, columns, orders = case
         packed = packed_specs(scheme, 1, 1, rows, columns, orders)
-        options = scheme.format, scheme.group_size, rows, columns, False
+        options = scheme.format, scheme.group_size, rows, columns, False, None
         plan = _ops.linear.plan([Spec((tokens, columns), "float16"), *packed], options)
         assert 0 <= plan.scratch.shape[0] <= orders * tokens * columns * 2 + 64 * 2**20, case
 

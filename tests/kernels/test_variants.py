@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.activation_cases import check_certain, thin_out
+from tests.support.activation_cases import check_on_fp8_cores, thin_out
 from tests.support.fused_ranks import FusedRanks
-from tests.support.harness import assert_close, make_backend
+from tests.support.harness import assert_close, describe_device, make_backend
 from tests.support.layers import MXFP4, NVFP4, Scheme, random_layer
-from twinmoe import _native
-from twinmoe._explain import Explainer, describe_gpu, list_variants
+from twinmoe._explain import Explainer, list_variants
 from twinmoe._functional import layer as _layer
 
 # A mean of rows for each expert at which a tile is chosen, by the tile's most tokens.
@@ -39,23 +38,11 @@ def make_case(name, dtype, every_width):
     _, weights, tile, *traits = name.split(".")
     tokens = int(tile.partition("x")[2])
     mean = FP8_CORE_MEAN if "fp8_cores" in traits else MEANS[tokens]
-    load = [*(range(1, tokens, 8) if every_width else [3]), tokens + 1]
+    load = [*(range(1, tokens, 8 + tokens // 256 * 8) if every_width else [3]), tokens + 1]
     load += [0] * (-(-sum(load) // mean) - len(load))
     layer = random_layer(len(load), 144, 80, choose_scheme(weights, traits, dtype))
     x, ids, routing_weights = layer.loaded_inputs([*load, mean * len(load) - sum(load)], dtype)
     return layer, (x, np.where(ids < len(load), ids, -1), routing_weights)
-
-
-def describe_device(backend):
-    if backend != "torch-cuda":
-        return describe_gpu(3, 9 if backend == "emulated-hopper" else 8, 228)
-    import torch
-
-    facts = torch.cuda.get_device_properties()
-    gpu = describe_gpu(
-        facts.multi_processor_count, facts.major, facts.shared_memory_per_multiprocessor >> 10
-    )
-    return gpu._replace(has_wgmma=gpu.has_wgmma and "90a" in _native.cuda_architectures())
 
 
 def runs_on(name, gpu):
@@ -89,10 +76,10 @@ def test_variant(kind, name, dtype):
         ranks.explainer = explainer
         assert_close(ranks.run((x, ids, weights), [len(x)]), layer.expected(x, ids, weights))
     elif name.endswith("fp8_cores"):
-        _layer.moe(explainer, x, layer.experts, ids, weights, "fp8", False)
-        x = thin_out(x)  # see test_fp8_cores.py
-        y = make_backend(kind).moe(x, layer.experts, ids, weights, activations="fp8")
-        check_certain(y, layer, (x, ids, weights), "fp8")
+        _layer.moe(explainer, x, layer.experts, ids, weights, "fp8_token", False)
+        x = thin_out(x, None)
+        y = make_backend(kind).moe(x, layer.experts, ids, weights, activations="fp8_token")
+        check_on_fp8_cores(y, layer, (x, ids, weights), "fp8_token")
     else:
         _layer.moe(explainer, x, layer.experts, ids, weights, None, False)
         layer.check(make_backend(kind), x, ids, weights)

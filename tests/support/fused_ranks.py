@@ -3,7 +3,6 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,13 +13,31 @@ from tests.support.harness import describe, make_backend
 from tests.support.threaded_ranks import own_rows, shard
 from twinmoe import _expert_parallel, _native
 from twinmoe._expert_parallel import FusedBuffer, Options, buffer
+from twinmoe._expert_parallel.group import Group
 from twinmoe._specs import Spec
 
 _EMULATED_IDS = itertools.count()
 
 
-def refuse(answers, ids, message):
-    raise ValueError(message)
+class _Seat(Group):
+    """A group without collectives, which the fused mode does not need."""
+
+    rank = identity = None
+
+    def __init__(self, rank, size):
+        self.rank, self.size = rank, size
+
+    def records(self):
+        return False
+
+    def describe(self, arrays):
+        return describe(arrays)
+
+    def empty(self, _):
+        return np.empty(0, np.float32)
+
+    def refuse(self, answers, ids, message):
+        raise ValueError(message)
 
 
 class FusedRanks:
@@ -71,10 +88,7 @@ class FusedRanks:
 
     def seat(self, rank):
         """A rank's `call` and group."""
-        group = {"rank": rank, "size": self.world, "describe": describe, "refuse": refuse}
-        return partial(self.call, rank), SimpleNamespace(
-            **group, identity=None, records=lambda: False, empty=lambda _: np.empty(0, np.float32)
-        )
+        return partial(self.call, rank), _Seat(rank, self.world)
 
     def moe(self, rank, x, ids, weights, padding=None, experts=None, **options):
         own = shard(experts or self.experts, rank, self.world)

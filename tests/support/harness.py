@@ -17,6 +17,7 @@ import pytest
 
 from tests.support import oracle
 from twinmoe import _host, _native
+from twinmoe._explain import describe_gpu
 from twinmoe._functional import activations, stages
 from twinmoe._functional import layer as _layer
 from twinmoe._specs import Spec
@@ -263,6 +264,18 @@ def backend_params(*kinds):
         else:
             params += [f"{kind}-cpu", pytest.param(f"{kind}-cuda", marks=pytest.mark.gpu)]
     return params
+
+
+def describe_device(backend):
+    if not backend.endswith("cuda"):
+        return describe_gpu(3, 9 if backend == "emulated-hopper" else 8, 228)
+    import torch
+
+    facts = torch.cuda.get_device_properties()
+    gpu = describe_gpu(
+        facts.multi_processor_count, facts.major, facts.shared_memory_per_multiprocessor >> 10
+    )
+    return gpu._replace(has_wgmma=gpu.has_wgmma and "90a" in _native.cuda_architectures())
 
 
 def only(*kinds):

@@ -56,6 +56,8 @@ def round_trip(x, activations, global_scale=None, span=16):
     """
     if activations == "fp8":
         return decode_fp8(*fp8(x)).astype(x.dtype).astype(np.float64)
+    if activations == "fp8_token":
+        return decode_fp8(*fp8(x, None), None).astype(x.dtype).astype(np.float64)
     if global_scale is not None:
         return decode_nvfp4(*nvfp4(x, global_scale)).astype(np.float64) / np.float32(global_scale)
     _, exponents = np.frexp(abs(_groups(x.astype(np.float64), span)).max(-1))

@@ -191,6 +191,7 @@ void grouped_matmul(const Call& call, Runner& run) {
 void linear(const Call& call, Runner& run) {
   LayerProblem problem{};
   problem.routing.experts = 1;
+  problem.quantizing = read_quantizing(call);
   problem.up = read_matrix(call, "", 1, call.number("out_features"), call.number("in_features"));
   run_layer(call, run, problem, {call.array("x"), call.array("y"), {}, {}, {}});
 }

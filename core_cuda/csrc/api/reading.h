@@ -57,7 +57,8 @@ inline OwnTokens read_own_tokens(const Call& call, const Routing& routing) {
 
 inline Quantizing read_quantizing(const Call& call) {
   using enum Quantizing;
-  return call.choice<Quantizing>("activations", {{"", kNone}, {"fp8", kFp8}, {"nvfp4", kNvfp4}});
+  return call.choice<Quantizing>(
+      "activations", {{"", kNone}, {"fp8", kFp8}, {"nvfp4", kNvfp4}, {"fp8_token", kFp8Token}});
 }
 
 // The weights and options of `_ops.layer.ExpertArrays` and `ExpertOptions`, without any tokens.

@@ -22,6 +22,15 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
+// Found through the runtime, so that the library loads on machines without a driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  if (!function) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
+  return reinterpret_cast<Function*>(function);
+}
+
 // Makes a device current for as long as it lives. It restores the thread's context and not its
 // device: a thread without a context reports device 0, and cudaSetDevice(0) would create one there,
 // which takes hundreds of megabytes of a GPU that may belong to another process.
@@ -31,8 +40,8 @@ class DeviceGuard {
     int current;
     check(cudaGetDevice(&current));
     if (current == device) return;
-    static const auto get_context = driver_function<void**>("cuCtxGetCurrent");
-    static const auto set_context = driver_function<void*>("cuCtxSetCurrent");
+    static const auto get_context = driver_function<int(void**)>("cuCtxGetCurrent");
+    static const auto set_context = driver_function<int(void*)>("cuCtxSetCurrent");
     if (get_context(&previous_)) throw std::runtime_error("CUDA: cuCtxGetCurrent failed");
     check(cudaSetDevice(device));
     restore_ = set_context;
@@ -45,15 +54,6 @@ class DeviceGuard {
   }
 
  private:
-  // Found through the runtime, so that the library loads on machines without a driver.
-  template <class Argument>
-  static auto driver_function(const char* name) -> int (*)(Argument) {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
-    if (!function) throw std::runtime_error(std::string("the CUDA driver lacks ") + name);
-    return reinterpret_cast<int (*)(Argument)>(function);
-  }
-
   void* previous_ = nullptr;
   int (*restore_)(void*) = nullptr;
 };

@@ -15,7 +15,7 @@
 namespace twinmoe {
 
 // How activations are quantized: by one of these recipes, or not at all.
-enum class Quantizing { kNone, kFp8, kNvfp4 };
+enum class Quantizing { kNone, kFp8, kNvfp4, kFp8Token };
 
 constexpr int kChunk = 16;
 using Chunk = Vector<float, kChunk>;

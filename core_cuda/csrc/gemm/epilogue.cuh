@@ -107,7 +107,10 @@ class Epilogue {
     __device__ __forceinline__ void store(int offset, const FragN& acc, int second, float weight,
                                           Activate activate) const {
       const Projection& projection = tile_.context_.projection;
-      const float bias_weight = General && !projection.weight_inputs ? weight : 1;
+      // On the FP8 tensor cores `weight` includes the token's scale.
+      const float bias_weight = !General || projection.weight_inputs ? 1
+                                : Ctx::kFp8Cores                     ? tile_.weights_[own_ + offset]
+                                                                     : weight;
       const auto scaled = [&](int output) {
         return fmaf(acc[output / 2].at(output % 2, second), tile_.by_output_[output] * weight,
                     bias_[output] * bias_weight);

@@ -21,7 +21,8 @@ struct Projection {
   // If set, the epilogue quantizes the output for the next GEMM.
   Quantizing quantizing = Quantizing::kNone;
   GlobalScale output_scale = {};
-  bool gathers = false;  // the input is one token, which the GEMM puts in act-order itself
+  bool span_scales = false;  // inputs for the FP8 tensor cores have a scale for each 128 values
+  bool gathers = false;      // the input is one token, which the GEMM puts in act-order itself
   // If set, the epilogue also stores the values before the activation, [slots][stack][rows].
   // `output` may then be null.
   void* preactivations = nullptr;

@@ -55,15 +55,17 @@ constexpr Tile kTile256x96 = four_warpgroups(96, 2);
 constexpr Tile kTile256x112 = four_warpgroups(112, 1);
 
 // Prefill in two consumer warpgroups, with as many tokens as registers and three stages allow: 176,
-// or 160 with 8-bit weights. The FP8 main loop needs a second set of accumulators, and so has
-// fewer.
+// or 160 with 8-bit weights.
 constexpr Tile two_warpgroups(int tokens) {
   return {.tokens = tokens, .frags_m = 2, .warps = 8, .blocks_per_sm = 1};
 }
 constexpr Tile kTile256x176 = two_warpgroups(176);
 constexpr Tile kTile256x160 = two_warpgroups(160);
+
+// On the FP8 tensor cores, for 4-bit and for FP8 weights; see sm90/fp8/.
+constexpr Tile kFp8Tile128x352{.tokens = 352, .frags_m = 1, .warps = 8, .blocks_per_sm = 1};
 constexpr Tile kFp8Tile256x128 = two_warpgroups(128);
-constexpr Tile kFp8Tile256x112 = two_warpgroups(112);
+constexpr int kFp8Cluster = 2;  // thread blocks that share their loads
 
 // Blocks are cut at multiples of this, for which a prefill kernel has main loops.
 constexpr int kWidthStep = 16;

@@ -58,7 +58,7 @@ inline Weights weights_of(const PackedMatrix& matrix, Dtype activations) {
 enum class Math {
   k16Bit,     // the activations' type
   kFolded,    // float16, with bfloat16 group scales folded into the weights; sm90/fold_scales.cuh
-  kFp8Cores,  // FP8; sm90/mainloop_fp8.cuh
+  kFp8Cores,  // FP8; sm90/fp8/
 };
 
 // The scale groups that a kernel has main loops for: long ones have 128 inputs or more. A loop that
@@ -85,6 +85,9 @@ struct Variant {
     return weights == Weights::kInt4Asym || weights == Weights::kInt8Asym;
   }
 
+  constexpr bool tokens_on_m() const { return math == Math::kFp8Cores && bits() == 8; }
+  constexpr int cluster() const { return math == Math::kFp8Cores ? sm90::kFp8Cluster : 1; }
+
   // Hopper takes the sm80 kernel only for a layer with weights that wgmma cannot take. One tile
   // serves that layer's other matrix, should it have another format.
   constexpr bool compiled_for_hopper() const {
@@ -94,9 +97,8 @@ struct Variant {
   // The largest block that it has a main loop for, which may be 0.
   constexpr int most_tokens(Dtype dtype, bool short_groups) const {
     if (!takes(dtype)) return 0;
+    if (math == Math::kFp8Cores) return tokens_on_m() && short_groups ? 0 : tile.tokens;
     if (kernel == Kernel::kSm80 || !scales_accumulators(dtype)) return tile.tokens;
-    if (math == Math::kFp8Cores)
-      return weights == Weights::kMxfp4 || !short_groups ? tile.tokens : 0;
     if (!short_groups) return groups == Groups::kShort ? 0 : tile.tokens;
     if (tile.frags_m == 2) return groups == Groups::kShort ? tile.tokens : 0;
     return groups == Groups::kLong ? 0 : std::min(tile.tokens, sm90::kMaxShortGroupTokens);
@@ -194,10 +196,11 @@ constexpr Variant kVariants[] = {
     {kSm90, kInt4, sm90::kTile256x176, kFolded},
 
     // Hopper, prefill with FP8 activations
-    {kSm90, kInt4, sm90::kFp8Tile256x128, kFp8Cores},
-    {kSm90, kInt4Asym, sm90::kFp8Tile256x128, kFp8Cores},
+    {kSm90, kInt4, sm90::kFp8Tile128x352, kFp8Cores},
+    {kSm90, kInt4Asym, sm90::kFp8Tile128x352, kFp8Cores},
+    {kSm90, kNvfp4, sm90::kFp8Tile128x352, kFp8Cores},
+    {kSm90, kMxfp4, sm90::kFp8Tile128x352, kFp8Cores},
     {kSm90, kFp8, sm90::kFp8Tile256x128, kFp8Cores},
-    {kSm90, kMxfp4, sm90::kFp8Tile256x112, kFp8Cores},
 
     // Fused expert parallelism
     {kFused, kInt4, sm90::kTile64x16},

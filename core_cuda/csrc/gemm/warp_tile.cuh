@@ -56,7 +56,8 @@ struct WarpTile {
 
   // This warp's panel, which may lie past the end of the matrix. `tile_m` numbers tiles along it.
   __device__ int panel_in_tile() const { return kPanels > 1 ? unsigned(warp) / kWarpsPerPanel : 0; }
-  __device__ int panel(int tile_m) const { return tile_m * kPanels + panel_in_tile(); }
+  __device__ int panel(int tile_m) const { return first_panel(tile_m) + panel_in_tile(); }
+  static __device__ int first_panel(int tile_m) { return tile_m * kPanels; }
 
   // A lane's first output. A warp takes consecutive outputs of its panel, and so reads vectors of
   // all four stored fragments. Each half of a warp has consecutive ones, so that it stores whole

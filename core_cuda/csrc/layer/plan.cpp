@@ -113,11 +113,15 @@ class Planner {
     wait_ = Pdl::kForAll;
   }
 
-  // These write its inputs. They share nothing with the grouping, and so can run beside it.
+  // These write its inputs, so meanwhile it may fetch weights. They can run beside the grouping,
+  // unless they sort the tokens by it.
   void run(RowProblem problem) {
-    problem.shape.beside = std::exchange(just_grouped_, false);
+    RowShape& shape = problem.shape;
+    shape.beside = std::exchange(just_grouped_, false) && !workspace_.tiling.fp8_cores();
+    shape.triggers_early = gemms_ > 0 && in_decode_tile() && !problem_.batches.bounded();
     append(plan(problem, device_));
-    wait_ = std::min(wait_, Pdl::kForInputs);
+    wait_ = shape.beside || problem_.batches.bounded() ? std::min(wait_, Pdl::kForInputs)
+                                                       : Pdl::kForInputs;
   }
 
   void run(const Steps& steps) {
@@ -149,6 +153,10 @@ class Planner {
       listed.most_rows[listed.count++] = pass.batches.most;
     }
     launches_.push_back(plan_list_batches(listed, problem_.batches));
+  }
+
+  bool in_decode_tile() const {
+    return workspace_.tiling.kernel == gemm::Kernel::kSm90 && workspace_.tiling.tile.decode();
   }
 
   bool in_smallest_tile() const { return workspace_.tiling.tile == gemm::sm90::kTile64x8; }

@@ -9,6 +9,9 @@ using namespace gemm;
 
 namespace {
 
+// The FP8 kernel interleaves the tiles of so many tokens, whose codes should stay in L2.
+constexpr int kFp8RasterRows = 2560;
+
 // Where a k-tile's codes, scales and zero points come from, and where in a stage they go.
 void size_loads(const Variant& variant, sm90::Arguments& arguments) {
   const PackedMatrix& matrix = arguments.projection.matrix;
@@ -37,19 +40,22 @@ void size_loads(const Variant& variant, sm90::Arguments& arguments) {
 // Loads that queue up in the memory system only delay each other. With fewer in flight, decode
 // tiles of one k-tile gain up to 7%, and a dense layer up to a fifth, unless it runs beside routed
 // experts.
-int most_stages(const LayerProblem& problem, Tile tile, int k_tiles) {
+int most_stages(const LayerProblem& problem, const Variant& variant, int k_tiles) {
+  if (variant.math == Math::kFp8Cores) return sm90::kMaxFp8Stages;
+  const Tile tile = variant.tile;
   if (problem.grouped()) return tile.decode() && k_tiles == 1 ? 2 : sm90::kMaxStages;
   return problem.in_block ? sm90::kMaxStages : tile.decode() || tile.k_blocks > 1 ? 3 : 4;
 }
 
 // A tile with a short K costs little more than looking up its block and its rows. So such tiles go
 // in runs of one block, as long as enough waves remain to even out the workers' loads.
-void plan_runs(sm90::Arguments& arguments, Tile tile, int blocks, int workers) {
+void plan_runs(sm90::Arguments& arguments, const Variant& variant, int blocks, int workers) {
   const PackedMatrix& matrix = arguments.projection.matrix;
-  const int tiles_m = ceil_div(matrix.rows, tile.outputs());
+  const int tiles_m = ceil_div(matrix.rows, variant.tile.outputs() * variant.cluster());
   int& run = arguments.run_length;
   run = std::clamp<int64_t>(int64_t{blocks} * tiles_m / (8 * workers), 1,
                             ceil_div(16, matrix.atoms()));
+  if (variant.math == Math::kFp8Cores) run = 1;  // a warp looks its tiles up ahead
   while (tiles_m % run) --run;
   arguments.runs = tiles_m / run;
 }
@@ -60,15 +66,21 @@ sm90::Arguments plan_loads(const Variant& variant, const LayerProblem& problem,
                            const Projection& projection) {
   sm90::Arguments arguments{};
   arguments.projection = projection;
+  arguments.experts = problem.routing.experts;
   arguments.batch_invariant = problem.batch_invariant;
   size_loads(variant, arguments);
   arguments.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
+  if (variant.tokens_on_m())
+    arguments.panel_bytes = arguments.codes.bytes + sizeof(sm90::StageScales) / 2;
   const int capacity = projection.blocks.shape.capacity;
   const int one_block_each = problem.routing.experts * capacity;
   arguments.raster_blocks = std::clamp(problem.likely_slots() / one_block_each, 1, 8);
+  if (variant.math == Math::kFp8Cores) arguments.raster_blocks = kFp8RasterRows / capacity;
   // Weights that are read once should not push the inputs out of L2.
   arguments.cache_policy =
       problem.likely_slots() <= one_block_each ? sm90::kEvictFirst : sm90::kEvictNormally;
+  if (variant.math == Math::kFp8Cores && 5 * problem.likely_slots() > 4 * one_block_each)
+    arguments.cache_policy = sm90::kEvictNormally;
   arguments.full_block_rows = problem.most_rows() > capacity ? capacity : 0;
   return arguments;
 }
@@ -77,19 +89,21 @@ sm90::SharedLayout lay_out_shared(const sm90::Geometry& geometry, const sm90::Ar
                                   int table_bytes, int budget, int most_stages) {
   const Projection& projection = arguments.projection;
   sm90::SharedLayout layout{};
-  layout.panels =
-      projection.blocks.shape.capacity / kMmaN * geometry.frag_n_bytes + geometry.token_scale_bytes;
+  const int rows = round_up(projection.blocks.shape.capacity, geometry.box_rows);
+  layout.panels = rows / kMmaN * geometry.frag_n_bytes;
   if (projection.gathers) layout.panels = geometry.atoms * kAtom * sizeof(int);
-  layout.stage_bytes = round_up(
-      layout.panels + geometry.producer_warps * int(arguments.panel_bytes), geometry.alignment);
+  layout.stage_bytes =
+      round_up(layout.panels + geometry.panels * int(arguments.panel_bytes), geometry.alignment);
   layout.work_item_bytes = geometry.work_item_bytes;
   layout.pipeline_bytes = budget;
   // Each slice has room for its own partial accumulators. The first needs none, and takes those of
   // the cluster's other thread blocks instead.
   const int parts = arguments.splits > 1 ? std::max(arguments.splits / arguments.slices - 1, 1) : 0;
   for (layout.stages = most_stages; layout.stages > 0; --layout.stages) {
-    layout.cluster_barrier = layout.kWorkItems + (layout.stages + 1) * layout.work_item_bytes;
-    layout.partials = layout.cluster_barrier + (parts ? 16 : 0);
+    layout.cluster_barrier =
+        layout.kWorkItems +
+        (geometry.work_items ? geometry.work_items : layout.stages + 1) * layout.work_item_bytes;
+    layout.partials = layout.cluster_barrier + (parts || geometry.work_items ? 16 : 0);
     layout.tables = layout.partials + parts * geometry.acc_bytes;
     layout.token = round_up(layout.tables + table_bytes, 128);
     layout.gathered = layout.token + projection.gathers * 2 * projection.matrix.columns;
@@ -112,14 +126,17 @@ Sm90Launch plan_sm90(const GemmRequest& gemm, const gpu::Device& device) {
   if (problem.routed ? gemm.pdl.reads_inputs_early() : gemm.projection.row_weights != nullptr)
     arguments.routed_tokens = problem.routed_tokens, arguments.tokens = problem.tokens;
   arguments.pdl = gemm.pdl;
+  if (tiling.fp8_cores() && problem.grouped()) arguments.tickets = gemm.arrivals;
   arguments.may_be_idle = problem.batches.bounded() && gemm.pdl.reads_weights_early();
 
   const Occupancy occupancy = plan_occupancy(gemm, geometry, device);
-  arguments.slices = occupancy.slices, arguments.splits = occupancy.slices * occupancy.cluster;
-  arguments.layout = lay_out_shared(geometry, arguments, gemm.unsorted.table_bytes(),
-                                    occupancy.shared_bytes / occupancy.slices / 128 * 128,
-                                    most_stages(problem, kVariants[index].tile, arguments.k_tiles));
-  plan_runs(arguments, tiling.tile, gemm.workspace.likely_blocks, occupancy.workers);
+  arguments.slices = occupancy.slices,
+  arguments.splits = occupancy.slices * occupancy.cluster / kVariants[index].cluster();
+  arguments.layout =
+      lay_out_shared(geometry, arguments, tiling.fp8_cores() ? 16 : gemm.unsorted.table_bytes(),
+                     occupancy.shared_bytes / occupancy.slices / 128 * 128,
+                     most_stages(problem, kVariants[index], arguments.k_tiles));
+  plan_runs(arguments, kVariants[index], gemm.workspace.likely_blocks, occupancy.workers);
   // A shared tile's warps finish it in different workers, and could not quantize it together.
   arguments.stream_k = tiling.stream_k && arguments.run_length == 1 &&
                        gemm.projection.quantizing == Quantizing::kNone;

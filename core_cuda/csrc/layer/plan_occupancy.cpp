@@ -116,6 +116,12 @@ Occupancy plan_occupancy(const GemmRequest& gemm, const gemm::sm90::Geometry& ge
                          const gpu::Device& device) {
   const Workspace& workspace = gemm.workspace;
   if (workspace.tiling.tile.decode()) return DecodeOccupancy(device, gemm, geometry.atoms).choose();
+  if (workspace.tiling.fp8_cores()) {
+    constexpr int kCluster = gemm::sm90::kFp8Cluster;
+    const int64_t most = most_tiles(workspace, gemm.projection.matrix);
+    return {int(std::min<int64_t>(ceil_div(device.sms - 1, kCluster), most)),
+            device.shared_per_block, 1, kCluster};
+  }
   const int64_t most = workspace.tiling.stream_k ? workspace.max_workers
                                                  : most_tiles(workspace, gemm.projection.matrix);
   return {int(std::min<int64_t>(device.sms, most)), device.shared_per_block};

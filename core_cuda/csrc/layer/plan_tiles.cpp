@@ -1,5 +1,6 @@
 // Chooses a layer's tile and the rows of its blocks, among the rows of the table of variants.
 #include <numeric>
+#include <optional>
 #include <stdexcept>
 
 #include "gemm/sm90/arguments.h"
@@ -34,6 +35,8 @@ constexpr float kStrictMargin = 3;
 constexpr int kMaxDecodeRows = 14;
 // With folded scales the 256x96 tile fits three stages up to so many rows, and beyond them two.
 constexpr int kThreeStageRows = 72;
+// In a dense layer's block on the FP8 tensor cores. The tile for FP8 weights takes no fewer.
+constexpr int kMinDenseFp8Rows = 128;
 
 bool serves(const Variant& variant, Kernel kernel, Math math, Weights weights) {
   return variant.kernel == kernel && variant.weights == weights && variant.math == math;
@@ -130,15 +133,43 @@ Math prefill_math(const LayerProblem& problem) {
   return folds_scales(problem) ? Math::kFolded : Math::k16Bit;
 }
 
-// The FP8 main loop needs one scale for each token and 128 inputs, which act-order mixes up.
-// Applying the scales takes as long as the multiplying, so only experts with many rows gain.
-Candidate fp8_tile(const LayerProblem& problem) {
-  if (problem.quantizing != Quantizing::kFp8 || problem.up.reordered || problem.batch_invariant)
+// The tile for the FP8 tensor cores, if they can take the layer. Act-order would mix up the spans
+// of the inputs' scales, LoRA needs those inputs in 16 bits, and their short sums would break batch
+// invariance.
+std::optional<Tiling> choose_fp8_cores(const LayerProblem& problem, int roomy) {
+  const bool by_token = problem.quantizing == Quantizing::kFp8Token;
+  if (!by_token && problem.quantizing != Quantizing::kFp8) return {};
+  if (problem.up.reordered || problem.batch_invariant || problem.fused || problem.lora.rank())
     return {};
-  const Format format = problem.up.format;
-  const int fewest_rows = format == Format::kFp8 ? 48 : format == Format::kMxfp4 ? 384 : 192;
-  if (likely_rows(problem, 0) < fewest_rows) return {};
-  return PrefillTiles(problem, Math::kFp8Cores).large;
+  const auto find = [&](const PackedMatrix& matrix) {
+    return std::ranges::find_if(kVariants, [&](const Variant& variant) {
+      return serves(variant, Kernel::kSm90, Math::kFp8Cores, weights_of(matrix, problem.dtype)) &&
+             variant.most_tokens(problem.dtype, matrix.short_groups());
+    });
+  };
+  const Variant *up = find(problem.up), *down = find(problem.last());
+  if (std::max(up, down) == std::end(kVariants) || up->tile != down->tile) return {};
+  const Tile tile = up->tile;
+  if (up->tokens_on_m()) {
+    using enum Activation::Kind;
+    if (problem.activation.kind == kGelu || problem.activation.kind == kSitu) return {};
+    return Tiling{Kernel::kSm90, tile, Math::kFp8Cores, {tile.tokens, tile.tokens / 2}};
+  }
+  if (!by_token) return {};
+  // More than a kilobyte of scales and zero points in a k-tile would cost the fourth stage.
+  const auto crowds = [](const PackedMatrix& matrix) {
+    return matrix.short_groups() &&
+           (matrix.format == Format::kInt4Asym || matrix.scales.dtype == Dtype::kFloat32);
+  };
+  const int most = tile.tokens - (crowds(problem.up) || crowds(problem.last()) ? 32 : 0);
+  return Tiling{Kernel::kSm90, tile, Math::kFp8Cores, {std::min(roomy, most), kWidthStep}};
+}
+
+// With fewer rows an expert is bound by memory or by converting its weights, and the FP8 cores gain
+// nothing. A narrow one also has little work to make up for the sorted copy of its tokens.
+int fewest_fp8_rows(const LayerProblem& problem, const Tiling& tiling) {
+  if (problem.routed && problem.intermediate() < 384) return 224;
+  return tiling.tile == kFp8Tile256x128 ? 64 : 96;
 }
 
 // About how many cycles an H100 takes for a dense layer: its waves, times a k-block's measured
@@ -149,6 +180,13 @@ int64_t estimate_cycles(const LayerProblem& problem, const Tiling& tiling) {
   const int64_t tiles = int64_t{tiling.blocks.count(problem.tokens)} *
                         ceil_div(problem.up.rows, tiling.tile.outputs());
   if (tiling.tile.decode()) return ceil_div(tiles, kSms) * k_blocks * (110 + 8 * rows);
+  if (tiling.fp8_cores()) {
+    const int64_t pairs = int64_t{tiling.blocks.count(problem.tokens)} *
+                          ceil_div(problem.up.rows, kFp8Cluster * tiling.tile.outputs());
+    const int cycles =
+        tiling.tile == kFp8Tile256x128 ? 500 + 6 * rows : std::max(500 + 2 * rows, 9 * rows / 2);
+    return ceil_div(pairs, kSms / kFp8Cluster) * k_blocks * cycles;
+  }
   // Few rows are bound by dequantizing, and many by the tensor cores.
   const int k_block_cycles = std::max(850 + 10 * rows, 17 * rows), left = tiles % kSms;
   const int share = !left ? 0 : tiling.stream_k ? stream_k_share(left, k_blocks, kSms) : k_blocks;
@@ -184,10 +222,9 @@ Tiling choose_sm90(const LayerProblem& problem, Kernel kernel) {
   const bool may_split = !problem.batch_invariant && !problem.fused;
   // A stage has room for uneven routing, but no more, as that would cost the pipeline stages.
   const int roomy = round_up(int(likely_rows(problem, 6)), kWidthStep);
-  if (const Candidate fp8 = fp8_tile(problem); fp8.rows) {
-    const BlockShape blocks{std::min(roomy, fp8.rows), kWidthStep};
-    return {kernel, fp8.tile, Math::kFp8Cores, blocks, may_split};
-  }
+  const std::optional<Tiling> fp8 = choose_fp8_cores(problem, roomy);
+  if (fp8 && problem.grouped() && likely_rows(problem, 0) >= fewest_fp8_rows(problem, *fp8))
+    return *fp8;
 
   const Math math = prefill_math(problem);
   const PrefillTiles tiles(problem, math);
@@ -203,6 +240,12 @@ Tiling choose_sm90(const LayerProblem& problem, Kernel kernel) {
       const Tiling tiling = holding(rows, stream_k);
       if (estimate_cycles(problem, tiling) < estimate_cycles(problem, best)) best = tiling;
     }
+  }
+  for (int rows = fp8 ? fp8->blocks.capacity : 0; rows >= kMinDenseFp8Rows;
+       rows -= fp8->blocks.step) {
+    Tiling tiling = *fp8;
+    tiling.blocks.capacity = rows;
+    if (estimate_cycles(problem, tiling) < estimate_cycles(problem, best)) best = tiling;
   }
   return best;
 }
@@ -230,10 +273,11 @@ Tiling choose_tiling(const LayerProblem& problem, bool has_wgmma) {
   tiling.gate_beside_up = tiling.tile.decode() && problem.up.stack == 2 && !problem.dense() &&
                           !problem.batched() &&
                           int64_t{problem.slots()} * problem.hidden() * 2 <= kMaxPartialBytes;
-  // A decode tile has too few outputs for an FP8 group.
-  tiling.requantizes = problem.quantizing != Quantizing::kNone && problem.up.paired &&
-                       !problem.lora.rank() &&
-                       !(tiling.tile.decode() && problem.quantizing == Quantizing::kFp8);
+  // No tile has a token's whole row, and a decode tile has too few outputs for a span.
+  const bool whole_groups = problem.quantizing == Quantizing::kNvfp4 ||
+                            (problem.quantizing == Quantizing::kFp8 && !tiling.tile.decode());
+  tiling.requantizes = whole_groups && !problem.dense() && !problem.lora.rank() &&
+                       (problem.up.paired || tiling.fp8_cores());
   return tiling;
 }
 

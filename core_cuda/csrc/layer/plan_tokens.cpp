@@ -77,9 +77,14 @@ Plan plan(const TokenSum& sum, const Device& device) {
 Plan plan(const RowProblem& problem, const Device& device) {
   const Batches& batches = problem.shape.batches;
   if (batches.rows() == 0) return {};
-  const bool whole_rows = problem.shape.group_shift == kWholeRow;
-  const int64_t turns = ceil_div(int64_t{batches.rows()} * problem.shape.lanes_per_row(), kLanes) +
-                        batches.experts - 1;
+  const RowShape& shape = problem.shape;
+  const bool whole_rows = shape.group_shift == kWholeRow;
+  // Few rows are bound by latency, and take a thread block even if a warp could hold them.
+  const bool few = batches.rows() <= device.sms;
+  const bool by_warp = shape.chunks <= (few ? 1 : RowsLaunch::kHeldChunks) * kLanes;
+  const int lanes = whole_rows ? (by_warp ? 1 : RowsLaunch::kWarps) * kLanes
+                               : round_up(shape.chunks, 1 << shape.group_shift);
+  const int64_t turns = ceil_div(int64_t{batches.rows()} * lanes, kLanes) + batches.experts - 1;
   const int blocks = std::min<int64_t>(ceil_div(turns, RowsLaunch::kWarps),
                                        RowsLaunch::blocks_per_sm(whole_rows) * device.sms);
   Plan launches;
@@ -87,7 +92,7 @@ Plan plan(const RowProblem& problem, const Device& device) {
     const int count = std::min(batches.experts - first, RowsLaunch::kMaxBatches);
     const LaunchConfig config{
         {blocks}, RowsLaunch::kWarps * kLanes, RowsLaunch::shared_bytes(count)};
-    launches.push_back(RowsLaunch{config, problem, first, count});
+    launches.push_back(RowsLaunch{config, problem, first, count, lanes});
   }
   return launches;
 }

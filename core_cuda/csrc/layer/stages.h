@@ -65,11 +65,12 @@ class StageOrder {
     Projection first{.matrix = up,
                      .blocks = blocks(),
                      .input = x,
-                     .input_rows = workspace_.grouping.row_tokens,
+                     .input_rows = sorts_x() ? nullptr : workspace_.grouping.row_tokens,
                      .output = problem_.dense() ? problem_.y : workspace_.activated,
                      .row_weights = problem_.weight_inputs ? row_weights() : nullptr,
                      .weight_inputs = true,
-                     .activation = {}};
+                     .activation = {},
+                     .span_scales = problem_.quantizing == Quantizing::kFp8};
     backend_.convert(first);
     if (problem_.dense()) return project_x(first);
     activate(first);
@@ -112,44 +113,62 @@ class StageOrder {
     return matrix;
   }
 
+  // The FP8 tensor cores need the tokens sorted by expert.
+  bool sorts_x() const { return workspace_.tiling.fp8_cores() && problem_.routed; }
+
+  // Where the quantized x goes. If it borrows y, that gets its result only after the copy's last
+  // reader.
+  HalfRows copy_of_x() const {
+    const void* data = problem_.dense() ? workspace_.quantized_x
+                       : sorts_x()      ? workspace_.slot_hidden
+                                        : problem_.y;
+    return rows(data, problem_.hidden());
+  }
+
+  Fp8Operands operands(HalfRows target, int width, int group_shift, bool of_tokens) const {
+    if (!of_tokens || !sorts_x()) return {target.rows, width, group_shift};
+    return {target.rows, width, group_shift, workspace_.grouping.slot_rows, problem_.routing.top_k};
+  }
+
   template <bool OfTokens>
   void quantize(BySlot source, HalfRows target, int count, int width, GlobalScale scale) {
     RowShape shape = shape_of(count, width);
-    const bool nvfp4 = problem_.quantizing == Quantizing::kNvfp4;
-    if (OfTokens || !nvfp4) shape.group_shift = kSpanShift;
-    if (nvfp4)
+    if (problem_.quantizing == Quantizing::kNvfp4) {
+      if (OfTokens) shape.group_shift = kSpanShift;
       return backend_.run(RowProblem{shape, RowJob{source, RoundedNvfp4<OfTokens>{target, scale}}});
+    }
+    shape.group_shift = problem_.quantizing == Quantizing::kFp8 ? kSpanShift : kWholeRow;
     if (workspace_.tiling.fp8_cores())
-      return backend_.run(RowProblem{shape, RowJob{source, Fp8Operands{target.rows, width}}});
+      return backend_.run(
+          RowProblem{shape, RowJob{source, operands(target, width, shape.group_shift, OfTokens)}});
     backend_.run(RowProblem{shape, RowJob{source, RoundedFp8{target}}});
   }
 
-  // The quantized copy borrows y, which gets its result only after the copy's last reader. An
-  // `x_quantized` x still needs encoding for the FP8 tensor cores, which does not change its
+  // An `x_quantized` x still needs encoding for the FP8 tensor cores, which does not change its
   // values.
   const void* quantize_x() {
     if (problem_.x_in_fp8) return decode_x();
     const bool ready = problem_.x_quantized && !workspace_.tiling.fp8_cores();
     if (problem_.quantizing == Quantizing::kNone || ready) return problem_.x;
     const int hidden = problem_.hidden();
-    quantize<true>({rows(problem_.x, hidden), {}, nullptr}, rows(problem_.y, hidden),
-                   problem_.tokens, hidden, GlobalScale::of_up(problem_.input_scales));
-    return problem_.y;
+    quantize<true>({rows(problem_.x, hidden), {}, nullptr}, copy_of_x(), problem_.tokens, hidden,
+                   GlobalScale::of_up(problem_.input_scales));
+    return copy_of_x().rows.data;
   }
 
   const void* decode_x() {
     const int hidden = problem_.hidden();
     const Strided scales{problem_.x_scales, int(sizeof(float)) * ceil_div(hidden, kLongGroup)};
     const GivenFp8 given{{{}, {problem_.x, hidden}, scales, kSpanShift}};
-    const HalfRows target = rows(problem_.y, hidden);
+    const HalfRows target = copy_of_x();
     const RowShape shape = shape_of(problem_.tokens, hidden);
     if (workspace_.tiling.fp8_cores()) {
-      backend_.run(
-          RowProblem{shape, RowJob{given, GivenFp8Operands{{target.rows, hidden}, given}}});
+      const GivenFp8Operands sink{operands(target, hidden, kSpanShift, true), given};
+      backend_.run(RowProblem{shape, RowJob{given, sink}});
     } else {
       backend_.run(RowProblem{shape, RowJob{given, target}});
     }
-    return problem_.y;
+    return target.rows.data;
   }
 
   void project_x(Projection up) {
@@ -187,8 +206,11 @@ class StageOrder {
     project_x(up);
     if (problem_.lora.rank()) backend_.run(adapt_up(problem_, workspace_, blocks()));
     if (problem_.quantizing == up.quantizing) return;
-    quantize<false>({activated, problem_.routing, workspace_.grouping.slot_rows}, activated,
-                    problem_.slots(), width, down_scale());
+    // Looking up the slots' rows takes longer than quantizing a few unused ones.
+    const bool all_rows = !problem_.calibrated && problem_.fill == 1;
+    quantize<false>(
+        {activated, problem_.routing, all_rows ? nullptr : workspace_.grouping.slot_rows},
+        activated, problem_.slots(), width, down_scale());
   }
 
   // Act-order needs nothing here: up's rows were packed in the order of down's columns.
@@ -200,7 +222,8 @@ class StageOrder {
                     .output = problem_.routed ? workspace_.slot_hidden : problem_.y,
                     .row_weights = problem_.weight_inputs ? nullptr : row_weights(),
                     .weight_inputs = false,
-                    .activation = {}};
+                    .activation = {},
+                    .span_scales = problem_.quantizing == Quantizing::kFp8};
     backend_.convert(down);
     backend_.project(down);
     if (problem_.lora.down.rank()) backend_.run(adapt_down(problem_, workspace_, blocks()));

@@ -12,8 +12,9 @@
 //   row_slots        [rows]                          grouping              up GEMM, if it saves
 //   arrivals         [GEMMs][max_workers][warps]     stream-K              stream-K
 //   partials         [max_workers][2][tile]          stream-K              stream-K
+//   quantized_x      [rows][hidden]                  a dense layer's pass  its GEMM
 //   activated        [rows][intermediate]            up GEMM               down GEMM
-//   slot_hidden      [1 or 2][rows][hidden]          act-order's copy      up GEMM
+//   slot_hidden      [1 or 2][rows][hidden]          a sorted copy of x    up GEMM
 //                                                    then down GEMM        combine
 //
 // There is room for a row for every slot; see tokens/grouping.h.
@@ -43,6 +44,7 @@ struct Workspace : Scratch {
   float* global_scales[2];  // of up and down, divided by the calibrated input scales
   int* arrivals;
   float* partials;
+  uint16_t* quantized_x;
   uint16_t* activated;
   uint16_t* slot_hidden;
 
@@ -50,6 +52,7 @@ struct Workspace : Scratch {
       : Scratch{problem.scratch}, tiling(choose_tiling(problem, has_wgmma)) {
     const gemm::Tile up = tiling.tile, down = tile_of_down(problem);
     const int tile_tokens = std::max(up.tokens, down.tokens);
+    draws_tickets_ = tiling.fp8_cores() && problem.grouped();
     warps = std::max(up.warps, down.warps);
     const int64_t rows = problem.slots(), routed_rows = problem.routed ? rows : 0;
     const auto count_blocks = [&](int slots) {
@@ -89,14 +92,19 @@ struct Workspace : Scratch {
     take(grouping.row_slots, problem.saves ? routed_rows : 0);
     take(arrivals, kMaxGemms * arrivals_per_gemm());
     take(partials, max_workers * worker_floats);
+    const bool copies_x = problem.dense() && problem.quantizing != Quantizing::kNone;
+    take(quantized_x, copies_x ? rows * problem.hidden() : 0);
     take(activated, rows * problem.intermediate());
     const int copies = tiling.gate_beside_up ? 2 : problem.routed || problem.up.reordered;
     take(slot_hidden, copies * rows * problem.hidden());
   }
 
-  int arrivals_per_gemm() const { return max_workers * warps; }
+  // The FP8 kernel counts its tickets there.
+  int arrivals_per_gemm() const { return draws_tickets_ ? 1 : max_workers * warps; }
 
  private:
+  bool draws_tickets_;
+
   gemm::Tile tile_of_down(const LayerProblem& problem) const {
     const PackedMatrix &up = problem.up, &last = problem.last();
     if (last.format == up.format && last.short_groups() == up.short_groups() &&

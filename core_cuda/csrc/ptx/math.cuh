@@ -60,11 +60,10 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
-// Picks four of eight bytes by 4-bit indices, which must be under 8. `__byte_perm` would spend an
-// instruction on masking them.
-__device__ __forceinline__ uint32_t look_up(uint32_t low, uint32_t high, uint32_t indices) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(indices));
-  return low;
+// `__byte_perm(word, 0, indices)` for indices under 8, without its instruction that masks them.
+__device__ __forceinline__ uint32_t pick_bytes(uint32_t word, uint32_t indices) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(indices));
+  return word;
 }
 
 // Bytes `low` and `high` of a word, each sign-extended to 16 bits.

@@ -14,6 +14,8 @@ constexpr bool kHasWgmma = false;
 // Separate from `kHasWgmma` because the tests' emulator runs both GEMM kernels from one build, and
 // so sets both.
 constexpr bool kMayLackWgmma = !kHasWgmma;
+// The emulator runs a cluster's thread blocks one after the other, so there each works alone.
+constexpr bool kClustersCooperate = true;
 
 // In shared memory. A phase ends when its count of arrivals is reached.
 using Mbarrier = uint64_t;
@@ -44,6 +46,17 @@ __device__ __forceinline__ void arrive(Mbarrier& barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
+// One arrival on the same barrier of the cluster's thread block number `block`. Predicated, as a
+// branch between wgmmas makes ptxas serialize them.
+__device__ __forceinline__ void arrive_remotely_if(bool wanted, Mbarrier& barrier, unsigned block) {
+  asm volatile(
+      "{.reg .pred p; .reg .u32 remote; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 remote, %0, "
+      "%2;\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(shared_address(&barrier)),
+      "r"(int{wanted}), "r"(block)
+      : "memory");
+}
+
 // One arrival, which also holds the phase open until TMA loads have brought `bytes`.
 __device__ __forceinline__ void arrive_expect_tx(Mbarrier& barrier, unsigned bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
@@ -59,6 +72,26 @@ __device__ __forceinline__ void tma_load(void* shared, const void* global, unsig
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
+}
+
+// Loads the box of a tensor map that starts at `at`; see common/tensor_map.cuh. A multicast goes to
+// both thread blocks of a cluster of two, and counts its bytes on the `barrier` of each.
+__device__ __forceinline__ void tma_load_box(void* shared, const void* map, const int (&at)[4],
+                                             Mbarrier& barrier, uint64_t policy, bool multicast) {
+#define TWINMOE_LOAD_BOX(qualifier, mask)                                                      \
+  asm volatile(                                                                                \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifier  \
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6]" mask                                \
+      ", %7;" ::"r"(shared_address(shared)),                                                   \
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(shared_address(&barrier)), \
+      "l"(policy), "h"(uint16_t{0b11})                                                         \
+      : "memory")
+  if (multicast) {
+    TWINMOE_LOAD_BOX(".multicast::cluster", ", %8");
+  } else {
+    TWINMOE_LOAD_BOX("", "");
+  }
+#undef TWINMOE_LOAD_BOX
 }
 
 // One arrival, once this thread's cp.async copies so far have landed.
@@ -111,14 +144,15 @@ __device__ __forceinline__ void send_to_first_block(void* shared, const float (&
 }
 
 // The other end of `send_to_first_block`: each thread expects `bytes`, and waits until all have
-// come. It waits for phase 0, so a barrier serves only once.
-__device__ __forceinline__ void receive(Mbarrier& barrier, unsigned bytes) {
+// come.
+__device__ __forceinline__ void receive(Mbarrier& barrier, unsigned bytes, int parity = 0) {
   arrive_expect_tx(barrier, bytes);
-  wait(barrier, 0);
+  wait(barrier, parity);
   // `wait` acquires only from this thread block.
   asm volatile(
-      "{.reg .pred p; mbarrier.test_wait.parity.acquire.cluster.shared.b64 p, [%0], 0;}" ::"r"(
-          shared_address(&barrier))
+      "{.reg .pred p; mbarrier.test_wait.parity.acquire.cluster.shared.b64 p, [%0], %1;}" ::"r"(
+          shared_address(&barrier)),
+      "r"(parity)
       : "memory");
 }
 
@@ -137,7 +171,7 @@ __device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The low word of the B operand's matrix descriptor: its address, in units of 16 bytes.
+// The low word of an operand's matrix descriptor: its address, in units of 16 bytes.
 __device__ __forceinline__ uint32_t wgmma_descriptor(const void* rows) {
   return shared_address(rows) / 16 % (1 << 14);
 }
@@ -204,11 +238,10 @@ __device__ __forceinline__ void wgmma_wait() {
     if constexpr (Kind == kBf16) TWINMOE_WGMMA(n, "k16.f32.bf16.bf16", "1, 1, 0", __VA_ARGS__); \
     if constexpr (Kind == kF16) TWINMOE_WGMMA(n, "k16.f32.f16.f16", "1, 1, 0", __VA_ARGS__);    \
     if constexpr (Kind == kE4M3) TWINMOE_WGMMA(n, "k32.f32.e4m3.e4m3", "1, 1", __VA_ARGS__);    \
-    if constexpr (Kind == kE5M2) TWINMOE_WGMMA(n, "k32.f32.e5m2.e4m3", "1, 1", __VA_ARGS__);    \
   }
 
-// An instruction's K is 32 bytes. `kE5M2` multiplies E5M2 weights by E4M3 inputs.
-enum class Operands { kBf16, kF16, kE4M3, kE5M2 };
+// An instruction's K is 32 bytes.
+enum class Operands { kBf16, kF16, kE4M3 };
 
 // Starts d = a x b, plus d if `keep`, with M = 64 and N = `Tokens`. `d(i)` is the lane's
 // accumulator i. `b` is a `wgmma_descriptor` of K-major rows of 128 bytes under the 128-byte
@@ -233,6 +266,19 @@ __device__ __forceinline__ void wgmma(Acc d, const uint32_t (&a)[4], uint32_t b,
   TWINMOE_WIDTH(144, "{%72, %73, %74, %75}", "{%76, %77}", "%78")
   TWINMOE_WIDTH(160, "{%80, %81, %82, %83}", "{%84, %85}", "%86")
   TWINMOE_WIDTH(176, "{%88, %89, %90, %91}", "{%92, %93}", "%94")
+}
+
+// The same in E4M3 with N = 128, where A too is a descriptor of such rows. B is made of unswizzled
+// core matrices, which lie `CoreStride` bytes apart along K.
+template <int Stride, int CoreStride, class Acc>
+__device__ __forceinline__ void wgmma_from_shared(Acc d, uint32_t a, uint32_t b, bool keep) {
+  asm volatile("{.reg .pred p; .reg .b64 a, b; setp.ne.u32 p, %68, 0;\n"
+               "mov.b64 a, {%64, %65}; mov.b64 b, {%66, %67};\n"
+               "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3"
+               " {" TWINMOE_NAMES_128 "}, a, b, p, 1, 1;}"
+               : TWINMOE_ACC_128
+               : "r"(a), "n"(1 << 30 | 1024 / 16), "r"(b + (CoreStride / 16 << 16)), "n"(Stride / 16),
+                 "r"(int{keep}));
 }
 // clang-format on
 

@@ -99,6 +99,7 @@ struct ToFloat16Launch {
 struct RowsLaunch {
   static constexpr char kName[] = "rows";
   static constexpr int kWarps = 8, kMaxBatches = 4096;
+  static constexpr int kHeldChunks = 4;  // that a thread keeps of a row with a single scale
 
   // A batch, in shared memory.
   struct Entry {
@@ -115,6 +116,9 @@ struct RowsLaunch {
   LaunchConfig config;
   RowProblem problem;
   int first, count;
+  // For a row: one for each chunk, rounded up to whole groups. A row with a single scale has a warp
+  // or a thread block.
+  int lanes;
 
   Pdl::Wait wait() const { return problem.shape.beside ? Pdl::kAtEnd : Pdl::kForAll; }
 };

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "formats/activation.h"
+#include "tokens/fp8_operands.h"
 #include "tokens/routing.h"
-#include "tokens/row_storage.h"
 
 namespace twinmoe {
 
@@ -12,11 +12,22 @@ struct SiluMul {
   HalfRows both;
   int chunks;
 
-  TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
-    const auto gates = both.load(spot), ups = both.load({0, spot.row, spot.chunk + chunks});
-    const Chunk gate = both.widen(gates), up = both.widen(ups);
+  using Words = Vector<HalfRows::Words, 2>;
+
+  TWINMOE_SHARED Words load(Spot spot) const {
+    return {both.load(spot), both.load({0, spot.row, spot.chunk + chunks})};
+  }
+
+  TWINMOE_SHARED Chunk widen(const Words& words) const {
+    Chunk values = both.widen(words[0]);
+    const Chunk up = both.widen(words[1]);
     TWINMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) values[i] = Activation::silu_gated(gate[i], up[i]);
+    for (int i = 0; i < kChunk; ++i) values[i] = Activation::silu_gated(values[i], up[i]);
+    return values;
+  }
+
+  TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
+    values = widen(load(spot));
     return true;
   }
 };
@@ -41,30 +52,19 @@ struct Decoded {
   }
 };
 
-// Rows that another program quantized, whose NaN codes may have a finite scale.
-struct GivenFp8 {
-  Fp8Rows rows;
-
-  TWINMOE_SHARED bool read(Spot spot, Chunk& values) const {
-    const auto [codes, scale] = rows.load(spot);
-    TWINMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      const bool is_nan = (codes[i / 4] >> i % 4 * 8 & kE4M3Nan) == kE4M3Nan;
-      values[i] = is_nan ? NAN : Fp8Recipe::decode(codes, i) * scale;
-    }
-    return true;
-  }
-};
-
 // Takes the spot's row number as a slot, and moves the spot to that slot's expert and sorted row.
 struct BySlot {
   HalfRows source;
   Routing routing;
   const int* slot_rows;  // null to stay in place
 
-  TWINMOE_SHARED bool read(Spot& spot, Chunk& values) const {
+  TWINMOE_SHARED bool locate(Spot& spot) const {
     if (slot_rows) spot = {routing.expert(spot.row), slot_rows[spot.row], spot.chunk};
-    return spot.expert >= 0 && source.read(spot, values);
+    return spot.expert >= 0;
+  }
+
+  TWINMOE_SHARED bool read(Spot& spot, Chunk& values) const {
+    return locate(spot) && source.read(spot, values);
   }
 };
 
@@ -106,59 +106,6 @@ struct RoundedNvfp4 : HalfRows {
   TWINMOE_SHARED Words encode(Spot spot, const Chunk& values, float largest) const {
     const auto quantized = RangedNvfp4Chunk::of(values, largest, calibrated, spot.expert);
     return HalfRows::encode(spot, quantized.values(), 0);
-  }
-};
-
-// Inputs for the FP8 tensor cores. A group's codes and then its scale take the start of the bytes
-// that its 16-bit values had, so rows can be quantized in place:
-//
-//   | 128 codes | scale | unused |  256 bytes
-//
-// A chunk's values are stored in the order 0, 8, 1, 9, ..., to match the packed weights; see
-// gemm/sm90/dequantize_fp8.cuh.
-struct Fp8Operands {
-  using Encoded = QuantizedChunk<Fp8Recipe>;
-  static constexpr bool kSharesScales = true;
-
-  Strided rows;
-  int columns;
-
-  static TWINMOE_SHARED int scale_offset(int group, int columns) {
-    const int left = columns - group * kLongGroup;
-    return 2 * group * kLongGroup + (left < kLongGroup ? left : kLongGroup);
-  }
-
-  static TWINMOE_SHARED int source_of(int place) { return place / 2 + place % 2 * 8; }
-
-  TWINMOE_SHARED Encoded encode(Spot, const Chunk& values, float largest) const {
-    Chunk shuffled;
-    TWINMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) shuffled[i] = values[source_of(i)];
-    return Encoded::of({}, shuffled, largest, 1);
-  }
-
-  TWINMOE_SHARED void store(Spot spot, const Encoded& encoded) const {
-    constexpr unsigned kChunks = kLongGroup / kChunk;
-    const int group = spot.chunk / kChunks;
-    rows.at<Fp8Recipe::Codes>(spot.row, spot.chunk + group * kChunks) = encoded.codes;
-    if (spot.chunk % kChunks == 0)
-      rows.at<float>(spot.row, scale_offset(group, columns) / 4) = encoded.scale;
-  }
-};
-
-// Keeps the given codes and scales. Quantizing their values again could choose other scales.
-struct GivenFp8Operands : Fp8Operands {
-  static constexpr bool kSharesScales = false;
-
-  GivenFp8 given;
-
-  TWINMOE_SHARED Encoded encode(Spot spot, const Chunk&, float) const {
-    using Bytes = Vector<uint8_t, kChunk>;
-    const auto [codes, scale] = given.rows.load(spot);
-    Bytes shuffled;
-    TWINMOE_UNROLL
-    for (int i = 0; i < kChunk; ++i) shuffled[i] = bit_cast<Bytes>(codes)[source_of(i)];
-    return {bit_cast<Fp8Recipe::Codes>(shuffled), scale};
   }
 };
 

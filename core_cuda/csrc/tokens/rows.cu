@@ -21,17 +21,17 @@ struct IndexDivisor {
   __device__ int divide(uint64_t value) const { return __umul64hi(2 * value, inverse); }
 };
 
-// A turn is what a warp does in one iteration: 32 consecutive chunks, which may cross rows, or a
-// whole row if that has a single scale.
+// A turn is what a warp does in one iteration: 32 consecutive chunks, which may cross rows, or its
+// share of a row that has a single scale.
 struct Turns {
   RowShape shape;
   unsigned lanes;          // for a row, in whole groups
   int rows_on, chunks_on;  // the step from a warp's turn to its next
   IndexDivisor by_lanes;
 
-  explicit Turns(const RowShape& shape)
+  Turns(const RowShape& shape, int lanes)
       : shape(shape),
-        lanes(shape.lanes_per_row()),
+        lanes(lanes),
         rows_on(kThreads / lanes),
         chunks_on(kThreads % lanes),
         by_lanes(lanes) {}
@@ -43,24 +43,97 @@ struct Turns {
   TWINMOE_SHARED int count(int rows) const { return ceil_div(uint64_t(rows) * lanes, kLanes); }
 };
 
-// For a row with a single scale. Reads it for its amax, and then again from the cache.
+// A row with a single scale, which a warp or the thread block takes. They read it for its amax, a
+// stretch at a time and the first stretch last. That one stays in registers, and any others are
+// read again from the cache. A stretch is read before it is written, so the sink may be the source.
 template <class Job>
-__device__ __forceinline__ void take_row(const Job& job, int chunks, Spot first, bool valid) {
-  Chunk values;
-  Largest largest;
-  for (Spot spot = first; valid && spot.chunk < chunks; spot.chunk += kLanes) {
-    job.source.read(spot, values);
-    largest.add(values);
+class WholeRow {
+ public:
+  __device__ WholeRow(const Job& job, const Turns& turns)
+      : job_(job), chunks_(turns.shape.chunks), lanes_(turns.lanes) {}
+
+  __device__ __forceinline__ void clear(Spot spot) const {
+    for (; spot.chunk < chunks_; spot.chunk += lanes_) job_.clear(spot);
   }
-  largest.bits = __reduce_max_sync(kWholeWarp, largest.bits);
-  for (Spot spot = first; spot.chunk < chunks; spot.chunk += kLanes) {
-    if (valid && job.source.read(spot, values)) {
-      job.write(spot, values, largest);
-    } else {
-      job.clear(spot);
+
+  __device__ __forceinline__ void prefetch(int row) const {
+    if constexpr (kBySlot) {
+      // Only where a thread has few loads of its own in flight
+      if (!job_.source.slot_rows && 2 * chunks_ <= kHeld * lanes_)
+        ptx::tma_prefetch(&source().rows.template at<char>(row, 0), chunks_ * sizeof held_[0]);
     }
   }
-}
+
+  __device__ __forceinline__ void take(Spot first) {
+    if constexpr (kBySlot) {
+      if (!job_.source.locate(first)) return;
+    }
+    const int stretch = kHeld * lanes_;
+    Largest largest;
+    int start = 0;
+    while (start + stretch < chunks_) start += stretch;
+#pragma unroll 1
+    for (; start >= 0; start -= stretch) {
+      load(first, start);
+      for_each_chunk(first, start, [&](Spot, const Chunk& values) { largest.add(values); });
+    }
+    reduce(largest);
+#pragma unroll 1
+    for (start = 0;;) {
+      for_each_chunk(first, start,
+                     [&](Spot spot, const Chunk& values) { job_.write(spot, values, largest); });
+      if ((start += stretch) >= chunks_) return;
+      load(first, start);
+      lanes_ > kLanes ? __syncthreads() : __syncwarp();
+    }
+  }
+
+ private:
+  static constexpr bool kBySlot = std::is_same_v<decltype(Job::source), BySlot>;
+  using Source = std::conditional_t<kBySlot, HalfRows, decltype(Job::source)>;
+  // A source that reads more than one row has the registers for one chunk.
+  static constexpr int kHeld = std::is_same_v<Source, HalfRows> ? RowsLaunch::kHeldChunks : 1;
+
+  __device__ const Source& source() const {
+    if constexpr (kBySlot) {
+      return job_.source.source;
+    } else {
+      return job_.source;
+    }
+  }
+
+  __device__ __forceinline__ void load(Spot first, int start) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int chunk = first.chunk + start + i * lanes_;
+      held_[i] = chunk < chunks_ ? source().load({first.expert, first.row, chunk})
+                                 : typename Source::Words{};
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void for_each_chunk(Spot first, int start, Body body) const {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int chunk = first.chunk + start + i * lanes_;
+      if (chunk < chunks_) body({first.expert, first.row, chunk}, source().widen(held_[i]));
+    }
+  }
+
+  __device__ __forceinline__ void reduce(Largest& largest) const {
+    largest.bits = __reduce_max_sync(kWholeWarp, largest.bits);
+    if (lanes_ == kLanes) return;
+    uint32_t* const by_warp = reinterpret_cast<uint32_t*>(ptx::shared_memory());
+    __syncthreads();
+    if (threadIdx.x % kLanes == 0) by_warp[threadIdx.x / kLanes] = largest.bits;
+    __syncthreads();
+    largest.bits = __reduce_max_sync(kWholeWarp, by_warp[threadIdx.x % kWarps]);
+  }
+
+  const Job& job_;
+  const int chunks_, lanes_;
+  typename Source::Words held_[kHeld];
+};
 
 // Takes turns of one batch, from `turn` up to `end`, and returns the next one.
 template <bool WholeRows, class Job>
@@ -73,7 +146,9 @@ __device__ __forceinline__ int take_turns(const Job& job, const Turns& turns, Ro
     const Spot spot{batch.expert, batch.first + row, chunk};
     const bool valid = row < batch.count;
     if constexpr (WholeRows) {
-      take_row(job, turns.shape.chunks, spot, valid);
+      WholeRow<Job> whole(job, turns);
+      if (chunk == 0 && row + turns.rows_on < batch.count) whole.prefetch(spot.row + turns.rows_on);
+      valid ? whole.take(spot) : whole.clear(spot);
     } else {
       const bool inside = chunk < turns.shape.chunks;
       if (inside && !valid && row < turns.rows(batch.count)) job.clear(spot);
@@ -114,6 +189,7 @@ __global__ void __launch_bounds__(kThreads, RowsLaunch::blocks_per_sm(WholeRows)
   const int warp = uniform(threadIdx.x / kLanes);
   const int prefetched = blockIdx.x % size, part = blockIdx.x / size;
   const int parts = ceil_div(gridDim.x, unsigned(size));
+  if (turns.shape.triggers_early) ptx::pdl_trigger();
   if (batches.counts.data) ptx::pdl_wait_and_trigger();
   read_batches(batches, base, own, entries, totals);
   if (batches.counts.data && prefetched >= own.begin && prefetched < own.end)
@@ -123,7 +199,8 @@ __global__ void __launch_bounds__(kThreads, RowsLaunch::blocks_per_sm(WholeRows)
     entries[i].end = own_turns += turns.count(turns.rows(entries[i].count));
   const PrefixSum sum = scan_block(own_turns, totals + kWarps);
   for (int i = own.begin; i < own.end; ++i) entries[i].end += sum.before;
-  const int share = by_blocks.divide(uint64_t{sum.total} + gridDim.x - 1);
+  int share = by_blocks.divide(uint64_t{sum.total} + gridDim.x - 1);
+  if (WholeRows) share = round_up(share, kWarps);  // so that no row straddles thread blocks
   const int end = min((blockIdx.x + 1) * unsigned(share), sum.total);
   __syncthreads();
   if (!batches.counts.data) {
@@ -147,9 +224,9 @@ __global__ void __launch_bounds__(kThreads, RowsLaunch::blocks_per_sm(WholeRows)
 
 template <bool WholeRows, class Job>
 void launch_job(const Launcher& launcher, const RowsLaunch& rows, const Job& job) {
-  launcher.launch<rows_kernel<Job, WholeRows>>(rows.config, job, Turns(rows.problem.shape),
-                                               rows.first, rows.count,
-                                               IndexDivisor(rows.config.grid.x));
+  launcher.launch<rows_kernel<Job, WholeRows>>(rows.config, job,
+                                               Turns(rows.problem.shape, rows.lanes), rows.first,
+                                               rows.count, IndexDivisor(rows.config.grid.x));
 }
 
 }  // namespace
@@ -157,7 +234,9 @@ void launch_job(const Launcher& launcher, const RowsLaunch& rows, const Job& job
 void launch(const Launcher& launcher, const RowsLaunch& rows) {
   std::visit(
       [&]<class Job>(const Job& job) {
-        if constexpr (std::is_same_v<decltype(job.sink), Fp8Rows>) {
+        using Sink = decltype(job.sink);
+        if constexpr (std::is_same_v<Sink, Fp8Rows> || std::is_same_v<Sink, RoundedFp8> ||
+                      std::is_same_v<Sink, Fp8Operands>) {
           if (rows.problem.shape.group_shift == kWholeRow)
             return launch_job<true>(launcher, rows, job);
         }

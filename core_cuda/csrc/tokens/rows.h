@@ -36,11 +36,8 @@ struct RowShape {
   // Whether to overlap the previous kernel. That one must have waited for all earlier work, and
   // touch none of these rows.
   bool beside = false;
-
-  // On a GPU: a lane for each chunk, rounded up to whole groups, or a warp that loops over the row.
-  int lanes_per_row() const {
-    return group_shift == kWholeRow ? kLanes : round_up(chunks, 1 << group_shift);
-  }
+  // Whether the next kernel may start before this one has waited. The previous kernel must have.
+  bool triggers_early = false;
 };
 
 struct RowProblem {

@@ -89,7 +89,11 @@ def _add_explain_options(explain: argparse.ArgumentParser) -> None:
     add("--tokens", type=_token_count, nargs="+", default=[1], metavar="T", help="(default: 1)")
     add("--gpu", type=str.lower, choices=GPUS, default="h100", help="(default: h100)")
     add("--dtype", choices=ACTIVATION_DTYPES, default="bfloat16", help="of x (default: bfloat16)")
-    add("--activations", choices=["fp8", "nvfp4", "nvfp4_dynamic"], help="as in moe_block")
+    add(
+        "--activations",
+        choices=["fp8", "fp8_token", "nvfp4", "nvfp4_dynamic"],
+        help="as in moe_block",
+    )
     add("--batch-invariant", action="store_true", help="as in moe_block")
     add("--quantize", choices=QUANTIZED_FORMATS, help="as in load_block")
     add("--group-size", type=int, metavar="G", help="as in load_block")

@@ -72,7 +72,8 @@ def _run(
     terms, capacity = group.agree(state)
     tokens, experts, _, addend = local[0]
     sent = plan.send(call, group, tokens, experts, terms, capacity, keep_global_scale=True)
-    hints = True, plan.estimate_fill(group, terms)  # x is quantized already, and the fill
+    x_quantized = terms.activations != "fp8_token"  # which alone travels in 16 bits
+    hints = x_quantized, plan.estimate_fill(group, terms)
     settings = terms.activations, terms.batch_invariant
     try:
         if sent.counts is None:

@@ -14,7 +14,7 @@ Arguments = tuple[tuple[Array | None, ...], tuple[Option, ...]]
 # Those of `_ops.layer.Hints`, in a plain tuple, which is quicker to unpack.
 Hints = tuple[bool, float | None]
 NO_HINTS: Hints = False, None
-ACTIVATIONS = None, "fp8", "nvfp4", "nvfp4_dynamic"
+ACTIVATIONS = None, "fp8", "fp8_token", "nvfp4", "nvfp4_dynamic"
 
 
 def router_arguments(router: Router[Array], token_ids: Array | None) -> Arguments[Array]:
@@ -206,11 +206,17 @@ def moe_block(
     return call(_ops.moe_block, operands, (*router_options, *options, *shared_options))[0]
 
 
-def linear(call: Call[Array], x: Array, weight: Weight[Array], batch_invariant: bool) -> Array:
+def linear(
+    call: Call[Array],
+    x: Array,
+    weight: Weight[Array],
+    batch_invariant: bool,
+    activations: str | None = None,
+) -> Array:
     check_type("weight", weight, Weight)
     packed = weight._packed
     options = weight.format, packed.group_size, weight.out_features, weight.in_features
-    return call(_ops.linear, (x, *packed.arrays()), (*options, batch_invariant))[0]
+    return call(_ops.linear, (x, *packed.arrays()), (*options, batch_invariant, activations))[0]
 
 
 def check_routed(name: str, experts: object) -> None:

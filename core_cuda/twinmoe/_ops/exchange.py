@@ -27,6 +27,7 @@ def message_bytes(hidden: int, slots: int, activations: str | None, spread: int)
     inputs = {
         None: 2 * hidden,
         "fp8": hidden + 4 * ceil_div(hidden, FP8_GROUP),
+        "fp8_token": 2 * hidden,  # the rank that receives a token quantizes it
         "nvfp4": hidden // 2 + hidden // NVFP4_GROUP + ceil_div(hidden, FP8_GROUP),
     }[activations]
     statement = 4 * ceil_div(STATEMENT_WORDS, spread) if spread else 0

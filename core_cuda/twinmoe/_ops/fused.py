@@ -68,6 +68,8 @@ def fused_moe(
     """`moe` over the experts of all the ranks that have joined the buffer of this number."""
     experts = check_experts(arrays, options)
     check_format(options.up_format, options.down_format, arrays.up_order is not None)
+    if options.activations == "fp8_token":
+        raise ValueError("mode='fused' takes no activations='fp8_token'; the other modes do")
     check_array("x", x, ("T", options.hidden_size), ACTIVATION_DTYPES)
     check_routing(x.shape[0], ids, weights)
     check_padding(x.shape[0], padding)

@@ -258,7 +258,8 @@ def linear_backward(
         Spec((dy.shape[0], in_features), dy.dtype),
         (codes, scales, zeros, global_scales, bias, order),
     )
-    layer.linear.rule(dx, *arrays, format, group_size, out_features, in_features, batch_invariant)
+    options = format, group_size, out_features, in_features, batch_invariant
+    layer.linear.rule(dx, *arrays, *options, None)
     return (dx,)
 
 

@@ -103,8 +103,9 @@ def moe(
         experts: from `load_block` or `quantize_experts`.
         ids: [T, k]. An id outside [0, E) contributes zero.
         weights: [T, k].
-        activations: quantizes the inputs of both GEMMs: "fp8", "nvfp4", or "nvfp4_dynamic" to
-            ignore a checkpoint's calibrated scales. None keeps their 16 bits.
+        activations: quantizes the inputs of both GEMMs: "fp8" with a scale for 128 values,
+            "fp8_token" with one for a token, "nvfp4", or "nvfp4_dynamic" to ignore a checkpoint's
+            calibrated scales. None keeps their 16 bits.
         batch_invariant: makes each token's bits independent of the other tokens.
         expert_map: int32 [all experts], each id's index in `experts`, or -1 if it is absent.
         expected_share: about the share of `ids` that are in range, if many are not. It chooses the
@@ -194,9 +195,18 @@ def moe_block(
     return run(block, x, padding, token_ids)
 
 
-def linear(x: jax.Array, weight: Weight[jax.Array], batch_invariant: bool = False) -> jax.Array:
-    """x @ weight.T + bias, for `x` [T, K] in bfloat16 or float16."""
-    run = _partial(_layer.linear, _call, batch_invariant=batch_invariant)
+def linear(
+    x: jax.Array,
+    weight: Weight[jax.Array],
+    batch_invariant: bool = False,
+    *,
+    activations: str | None = None,
+) -> jax.Array:
+    """x @ weight.T + bias, for `x` [T, K] in bfloat16 or float16.
+
+    `activations`, "fp8" or "fp8_token", quantizes `x` as in `moe`.
+    """
+    run = _partial(_layer.linear, _call, batch_invariant=batch_invariant, activations=activations)
     if isinstance(weight, _TensorShards):
         return _tensor_parallel.linear(run, x, weight, batch_invariant)
     return run(x, weight)

@@ -26,7 +26,6 @@ Values decode(Operands kind, const auto& read_register) {
       const uint8_t byte = bits >> 8 * i;
       if (kind == Operands::kE4M3)
         values[4 * word + i] = (byte & 0x7f) == 0x7f ? NAN : E4M3::decode(byte);
-      if (kind == Operands::kE5M2) values[4 * word + i] = widen(Float16{uint16_t(byte << 8)});
     }
   }
   return values;
@@ -41,7 +40,7 @@ auto cut_to(float largest) {
 float add_products(Operands kind, float sum, const Values& a, const Values& b) {
   Values terms;
   for (int k = 0; k < 32; ++k) terms[k] = a[k] * b[k];
-  if (kind != Operands::kE4M3 && kind != Operands::kE5M2) {
+  if (kind != Operands::kE4M3) {
     for (int k = 0; k < 16; k += 2) sum += terms[k] + terms[k + 1];
     return sum;
   }
@@ -58,6 +57,9 @@ float add_products(Operands kind, float sum, const Values& a, const Values& b) {
 uint32_t read_b(const Lanes& lanes, int column, int word) {
   const Fragments& first = lanes[0];
   if (!first.stride) return lanes[4 * column + word % 4].b[word / 4];
+  if (first.core_stride)
+    return first.b[column / 8 * first.stride / 4 + word / 4 * first.core_stride * 4 +
+                   column % 8 * 4 + word % 4];
   const auto start = reinterpret_cast<const char*>(first.b) - shared_memory();
   const auto address = start + column / 8 * first.stride + column % 8 * 128 + 4 * word;
   const auto swizzled = address ^ (address >> 3 & 0x70);
@@ -66,14 +68,14 @@ uint32_t read_b(const Lanes& lanes, int column, int word) {
 
 void multiply_for_warp(const char* messages) {
   const auto lanes = unpack<Fragments>(messages);
-  const Operands kind = lanes[0].kind, b_kind = kind == Operands::kE5M2 ? Operands::kE4M3 : kind;
+  const Operands kind = lanes[0].kind;
   Values a[16];
   for (int row = 0; row < 16; ++row) {
     a[row] = decode(
         kind, [&](int word) { return lanes[row % 8 * 4 + word % 4].a[word / 4 * 2 + row / 8]; });
   }
   for (int column = 0; column < lanes[0].columns; ++column) {
-    const Values b = decode(b_kind, [&](int word) { return read_b(lanes, column, word); });
+    const Values b = decode(kind, [&](int word) { return read_b(lanes, column, word); });
     for (int row = 0; row < 16; ++row) {
       float& d = lanes[row % 8 * 4 + column % 8 / 2].d[column / 8 * 4 + row / 8 * 2 + column % 2];
       d = add_products(kind, d, a[row], b);

@@ -125,8 +125,9 @@ def moe(
         experts: from `load_block` or `quantize_experts`.
         ids: [T, k], int32 or int64. An id outside [0, E) contributes zero; repeated ids add up.
         weights: [T, k], bfloat16, float16 or float32.
-        activations: quantizes the inputs of both GEMMs: "fp8", "nvfp4", or "nvfp4_dynamic" to
-            ignore a checkpoint's calibrated scales. None keeps their 16 bits.
+        activations: quantizes the inputs of both GEMMs: "fp8" with a scale for 128 values,
+            "fp8_token" with one for a token, "nvfp4", or "nvfp4_dynamic" to ignore a checkpoint's
+            calibrated scales. None keeps their 16 bits.
         batch_invariant: makes a token's bits independent of its position and of other tokens.
         expert_map: int32 [all experts], each id's index in `experts`, or -1 if it is absent.
         expected_share: about the share of `ids` that are in range, if many are not. It chooses the
@@ -216,9 +217,18 @@ def moe_block(
     return run(_binding.call, _group.Group(group, x), x, block, padding, options, token_ids, lora)
 
 
-def linear(x: _Tensor, weight: Weight[_Tensor], batch_invariant: bool = False) -> _Tensor:
-    """x @ weight.T + bias, for `x` [T, K] in bfloat16 or float16."""
-    return _layer.linear(_binding.call, x, weight, batch_invariant)
+def linear(
+    x: _Tensor,
+    weight: Weight[_Tensor],
+    batch_invariant: bool = False,
+    *,
+    activations: str | None = None,
+) -> _Tensor:
+    """x @ weight.T + bias, for `x` [T, K] in bfloat16 or float16.
+
+    `activations`, "fp8" or "fp8_token", quantizes `x` as in `moe`.
+    """
+    return _layer.linear(_binding.call, x, weight, batch_invariant, activations)
 
 
 @_pytrees.with_static_shapes

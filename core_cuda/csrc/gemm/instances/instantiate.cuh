@@ -4,6 +4,7 @@
 
 #include "gemm/dispatch.cuh"
 #include "gemm/sm80/kernel.cuh"
+#include "gemm/sm90/fp8/kernel.cuh"
 #include "gemm/sm90/kernel.cuh"
 
 namespace twinmoe::gemm {
@@ -18,7 +19,12 @@ void Instances<W, M>::launch(const gpu::Launcher& launcher, const Sm80Launch& ge
 template <Weights W, Math M>
 void Instances<W, M>::launch(const gpu::Launcher& launcher, const Sm90Launch& gemm) {
   with_instance<Kernel::kSm90, W, M>(gemm, [&]<class T, Variant V>() {
-    launcher.launch<sm90::gemm_kernel<sm90::Context<T, V>>>(gemm.config, gemm.arguments);
+    if constexpr (M == Math::kFp8Cores) {
+      launcher.launch<sm90::fp8_gemm_kernel<sm90::Fp8Context<T, V>>>(
+          gemm.config, sm90::Fp8Arguments(gemm.arguments, V));
+    } else {
+      launcher.launch<sm90::gemm_kernel<sm90::Context<T, V>>>(gemm.config, gemm.arguments);
+    }
   });
 }
 

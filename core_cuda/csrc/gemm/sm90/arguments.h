@@ -13,32 +13,58 @@
 namespace twinmoe::gemm::sm90 {
 
 constexpr int kMaxStages = 12;
+// The FP8 kernel's work items have a ring with barriers of its own.
+constexpr int kFp8Items = 3, kMaxFp8Stages = kMaxStages - kFp8Items;
 
 // What the producer tells the consumers about their next tile. The routing weights of the tile's
-// tokens follow it in memory.
+// tokens follow it in memory, and on the FP8 tensor cores either their scales or `OutputTerms`.
 struct alignas(16) WorkItem {
   RowBlock block;  // has no rows in the item after the last
   int tile_m;      // which tile along the outputs
   int k_blocks;    // fewer than the matrix has, in a stream-K part
   Sharers sharers;
   float global_scales[2][2];  // NVFP4's multipliers of even and odd outputs, then their divisors
+  bool shares_weights;        // with the cluster's other thread block, and not tokens
 
   TWINMOE_SHARED float* row_weights() { return reinterpret_cast<float*>(this + 1); }
 };
+
+// What multiplies, and is then added to, each output of a tile whose tokens are on M.
+struct OutputTerms {
+  float scales[kFp8Tile256x128.outputs()], biases[kFp8Tile256x128.outputs()];
+};
+
+// A k-tile's scales for half of such a tile. Usually its even outputs share one, and its odd
+// outputs another: those are the gate's and up's. They vary if blocks were cut or permuted.
+struct StageScales {
+  struct alignas(16) Shared {
+    float by_parity[2];  // ones if they vary
+    int vary;
+  } shared;
+  Vector<float, 4> by_output[kLanes];  // only if they vary
+  Vector<float, 2>
+      by_token[kLanes];  // of half the tile's tokens, as the consumers' lanes pair them
+};
+
+TWINMOE_SHARED bool has_output_terms(const PackedMatrix& matrix) {
+  return matrix.groups == 1 || matrix.biased;
+}
 
 // The sizes that follow from a variant.
 struct Geometry {
   // wgmma reads the inputs under the 128-byte swizzle, whose atom is 128 bytes of each of 8 tokens.
   static constexpr int kSwizzleAtomBytes = kMmaN * 128;
 
-  int producer_warps;     // one for each panel
-  int threads;            // of one pipeline: its consumer warps, and then its producer warps
-  int atoms;              // of each panel, in a k-tile
-  int code_bytes;         // of those
-  int swizzle_atoms;      // of an n8 fragment of tokens, in a k-tile
-  int frag_n_bytes;       // of those
-  int token_scale_bytes;  // of FP8 inputs, in a stage
-  int alignment;          // of a stage
+  int panels;
+  int producer_warps;  // in prefill a warpgroup, as `setmaxnreg` needs
+  int threads;         // of one pipeline: its consumer warps, and then its producer warps
+  int atoms;           // of each panel, in a k-tile
+  int code_bytes;      // of those
+  int swizzle_atoms;   // of an n8 fragment of tokens, in a k-tile
+  int frag_n_bytes;    // of those
+  int box_rows;        // a stage has a multiple of so many tokens, which FP8's TMA loads at once
+  int alignment;       // of a stage
+  int work_items;      // or 0 for one more than the stages
   int work_item_bytes;
   int acc_bytes;  // of all consumers
 
@@ -46,16 +72,20 @@ struct Geometry {
     const Tile tile = variant.tile;
     const int bits = variant.bits();
     const bool fp8 = variant.math == Math::kFp8Cores;
-    producer_warps = tile.panels();
+    panels = tile.panels();
+    producer_warps = tile.decode() ? panels : 4;
     threads = (tile.warps + producer_warps) * kLanes;
     // A decode k-tile is 8 KB of codes.
     atoms = tile.decode() ? 16 / bits : bits < 16 ? 2 * tile.k_blocks : 1;
     code_bytes = atoms * kAtom * kAtom * bits / 8;
     swizzle_atoms = fp8 ? atoms / 2 : atoms;
     frag_n_bytes = swizzle_atoms * kSwizzleAtomBytes;
-    token_scale_bytes = fp8 ? tile.tokens * sizeof(float) : 0;
+    box_rows = variant.tokens_on_m() ? tile.tokens / kFp8Cluster : fp8 ? 32 : kMmaN;
+    work_items = fp8 ? kFp8Items : 0;
     alignment = tile.decode() ? 128 : kSwizzleAtomBytes;
     work_item_bytes = sizeof(WorkItem) + tile.tokens * sizeof(float);
+    if (fp8)
+      work_item_bytes += variant.tokens_on_m() ? sizeof(OutputTerms) : tile.tokens * sizeof(float);
     acc_bytes = tile.outputs() * tile.tokens * sizeof(float);
   }
 };
@@ -63,17 +93,17 @@ struct Geometry {
 // Byte offsets in one pipeline's shared memory. A decode thread block may hold several pipelines.
 //
 //   0                mbarriers: full[kMaxStages], empty[kMaxStages]
-//   kWorkItems       a ring of stages + 1 work items
-//   cluster_barrier  }
-//   partials         } only with split-K
-//   tables           only for `TableSort`, and the fused kernel's task number
+//   kWorkItems       a ring of stages + 1 work items, or of `kFp8Items`
+//   cluster_barrier  only with split-K or FP8
+//   partials         only with split-K
+//   tables           only for `TableSort`, the fused kernel's task number, and FP8's ticket
 //   token            }
 //   gathered         } only for act_order.cuh
 //   first_stage      stage 0, stage 1, ...
 //
 // and in a stage:
 //
-//   0                inputs [n8 fragment][swizzle atom][token: 8][128 bytes], then FP8's scales
+//   0                inputs [n8 fragment][swizzle atom][token: 8][128 bytes]
 //   panels           for each panel: codes, lines of scales, lines of zero points
 struct SharedLayout {
   static constexpr int kWorkItems = 2 * kMaxStages * sizeof(uint64_t);
@@ -132,7 +162,8 @@ struct Arguments {
   unsigned panel_bytes;               // of the three together
   unsigned scale_bytes, line_bytes;   // of one scale, and of a line of 64
   int scale_lines[8], zero_lines[8];  // offsets in a stage's panel, for each 32 inputs
-  uint64_t cache_policy;              // of the weights, in L2
+  int experts;
+  uint64_t cache_policy;  // of the weights, in L2
 
   // The schedule
   int run_length;       // consecutive tiles of one block that a worker takes
@@ -145,6 +176,7 @@ struct Arguments {
   bool batch_invariant;
   bool may_be_idle;  // as all passes but one are; see `plan_passes`
   Pdl pdl;
+  int* tickets;  // if not null, the FP8 kernel's clusters draw their tiles from this counter
 };
 
 // L2 cache policies, as `createpolicy.fractional` makes them.

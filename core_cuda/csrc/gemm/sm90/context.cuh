@@ -60,7 +60,6 @@ struct Context : WarpTile<T, V> {
   static constexpr int kSwizzleAtoms = kGeometry.swizzle_atoms;
   static constexpr int kSwizzleAtomBytes = Geometry::kSwizzleAtomBytes;
   static constexpr int kFragNBytes = kGeometry.frag_n_bytes;
-  static constexpr int kTokenScaleBytes = kGeometry.token_scale_bytes;
   static constexpr int kAccBytes = kGeometry.acc_bytes;
 
   static constexpr Groups kGroups = V.groups;
@@ -129,12 +128,25 @@ struct Context : WarpTile<T, V> {
   __device__ char* weights(int stage, int panel_in_tile) const {
     return inputs(stage) + layout().panels + panel_in_tile * int(arguments.panel_bytes);
   }
-
-  // The scales of FP8 inputs. Those of a lane's two tokens in two n8 fragments are one vector.
-  __device__ Vector<float, 4>& token_scales(int stage, unsigned token) const {
-    char* const scales = weights(stage, 0) - kTokenScaleBytes;
-    return reinterpret_cast<Vector<float, 4>*>(scales)[token / 16 * 4 + token / 2 % 4];
-  }
 };
+
+// NVFP4's, by the first four of a producer's threads.
+template <class Ctx>
+__device__ __forceinline__ void copy_global_scales(const Ctx& context, WorkItem& item, int expert,
+                                                   unsigned thread) {
+  if (std::is_same_v<typename Ctx::Codec, Nvfp4> && thread < 4) {
+    const float* scales = context.matrix().global_scales_of(expert);
+    ptx::cp_async_value(&item.global_scales[thread / 2][thread % 2],
+                        scales + thread / 2 * kAtom + thread % 2);
+  }
+}
+
+// Whether the kernel belongs to a pass without blocks, and must then return.
+__device__ __forceinline__ bool leaves_idle(const Arguments& arguments) {
+  if (!arguments.may_be_idle || arguments.projection.blocks.count() > 0) return false;
+  ptx::pdl_trigger();
+  if (blockIdx.x == 0) ptx::pdl_wait();  // every kernel must; see common/pdl.h
+  return true;
+}
 
 }  // namespace twinmoe::gemm::sm90

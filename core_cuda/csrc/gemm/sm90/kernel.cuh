@@ -23,7 +23,7 @@
 //
 // A prefill thread block is one such pipeline, with 8 or 16 consumer warps and 4 producer warps. A
 // decode pipeline has 4 and 1, and an SM runs up to four: in separate thread blocks, or as the
-// split-K slices of one.
+// split-K slices of one. The FP8 tensor cores have a kernel of their own, in fp8/.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -122,11 +122,7 @@ __global__ void __launch_bounds__(Ctx::kThreads* Ctx::kBlocksPerSm, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   if constexpr (ptx::kHasWgmma) {
     if (arguments.pdl.trigger == Pdl::kAtOnce) ptx::pdl_trigger();
-    if (arguments.may_be_idle && arguments.projection.blocks.count() == 0) {
-      ptx::pdl_trigger();
-      if (blockIdx.x == 0) ptx::pdl_wait();  // every kernel must; see common/pdl.h
-      return;
-    }
+    if (leaves_idle(arguments)) return;
     const Ctx context(arguments);
     specialize_warps(
         context, [&]() TWINMOE_INLINED { produce(context); },

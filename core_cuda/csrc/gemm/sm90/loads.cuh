@@ -3,7 +3,6 @@
 #pragma once
 
 #include "gemm/sm90/act_order.cuh"
-#include "tokens/row_adapters.h"
 
 namespace twinmoe::gemm::sm90 {
 
@@ -105,8 +104,6 @@ class InputLoader {
 #pragma unroll
     for (int i = 0; i < kMaxPasses; ++i)
       rows_[i] = token(i) < unsigned(block.count) ? blocks.input_row(block, token(i)) : -1;
-    const int own = Ctx::producer_thread();
-    if (Ctx::kFp8Cores) scale_row_ = own < block.count ? blocks.input_row(block, own) : -1;
   }
 
   // Takes the fewest passes that cover the block's `count` rows. Later rows keep stale values,
@@ -126,18 +123,10 @@ class InputLoader {
     }
     const unsigned vec = threadIdx.x % 8, columns = context_.matrix().columns;
     const unsigned first = k_tile * Ctx::kAtoms * kAtom;
-    const unsigned column = first + vec * (Ctx::kFp8Cores ? 16 : 8);
-    // FP8 inputs keep the 16-bit ones' offsets; see `Fp8Operands`.
+    const unsigned column = first + vec * 8;
     const char* const input = static_cast<const char*>(context_.projection.input);
-    const char* const source = input + 2 * (first + vec * 8);
+    const char* const source = input + 2 * column;
     const unsigned stride = ptx::fresh(2 * columns);
-    if (Ctx::kFp8Cores && scale_row_ >= 0) {
-      const unsigned own = Ctx::producer_thread();
-      const char* const row = input + uint64_t{unsigned(scale_row_)} * stride;
-      ptx::cp_async_value(
-          &context_.token_scales(stage, own)[own / kMmaN % 2 * 2 + own % 2],
-          reinterpret_cast<const float*>(row + Fp8Operands::scale_offset(k_tile, columns)));
-    }
     const auto swizzled = [&](unsigned token) {
       return ptx::pinned_shared(context_.inputs(stage) + token / kMmaN * Ctx::kFragNBytes +
                                 token % kMmaN * 128 + (vec ^ token % kMmaN) * 16);
@@ -167,7 +156,6 @@ class InputLoader {
   const Ctx& context_;
   int expert_;
   int rows_[kMaxPasses];
-  int scale_row_;  // of the token whose FP8 scales this thread loads
 };
 
 }  // namespace twinmoe::gemm::sm90

@@ -1,14 +1,12 @@
 // Chooses the main loop for a tile: by the variant, the matrix's scales and the block's rows.
 //
 //   mainloop_mma.cuh     decode, with mma.sync
-//   mainloop_wgmma.cuh   prefill, with 16-bit wgmma
-//   mainloop_fp8.cuh     prefill, with FP8 wgmma
+//   mainloop_wgmma.cuh   prefill, with wgmma
 //
 // Each consumes the tile's k-tiles from the pipeline, adds into `acc`, and returns the factors that
 // the accumulators still lack.
 #pragma once
 
-#include "gemm/sm90/mainloop_fp8.cuh"
 #include "gemm/sm90/mainloop_mma.cuh"
 #include "gemm/sm90/mainloop_wgmma.cuh"
 
@@ -20,7 +18,7 @@ namespace twinmoe::gemm::sm90 {
 template <class Ctx, Scaling How, class ScaleType>
 constexpr int next_width(int tokens) {
   if (tokens == kWidthStep) return 0;
-  if (Ctx::kTwoWarpgroups && !Ctx::kFp8Cores && tokens <= 96) return tokens - 2 * kWidthStep;
+  if (Ctx::kTwoWarpgroups && tokens <= 96) return tokens - 2 * kWidthStep;
   const bool rare_scales = How == Scaling::kShortPromote && std::is_void_v<ScaleType> &&
                            Ctx::Codec::kScales == Scales::kFloat;
   const bool fine = (Ctx::kKBlocks > 1 && !rare_scales) || takes_close_scales<Ctx>(tokens);
@@ -37,11 +35,7 @@ __device__ __forceinline__ typename Ctx::AccScales run_narrowest(const Ctx& cont
     if (count <= kNext)
       return run_narrowest<How, ScaleType, kNext>(context, state, k_blocks, count, acc);
   }
-  if constexpr (Ctx::kFp8Cores) {
-    return Fp8Mainloop<Ctx, Tokens / kMmaN>(context, acc).run(state, k_blocks);
-  } else {
-    return WgmmaMainloop<Ctx, Tokens / kMmaN, How, ScaleType>(context, acc).run(state, k_blocks);
-  }
+  return WgmmaMainloop<Ctx, Tokens / kMmaN, How, ScaleType>(context, acc).run(state, k_blocks);
 }
 
 // `ScaleType` is the dtype of float scales, or void for a loop that takes any at some cost.
@@ -80,9 +74,7 @@ __device__ __forceinline__ typename Ctx::AccScales run_mainloop(const Ctx& conte
                                                                 PipelineState& state, int k_blocks,
                                                                 int count, typename Ctx::Acc& acc) {
   using enum Scaling;
-  if constexpr (Ctx::kFp8Cores) {
-    return run_scaled<kLongPromote>(context, state, k_blocks, count, acc);
-  } else if constexpr (!Ctx::kScalesAcc) {
+  if constexpr (!Ctx::kScalesAcc) {
     return run_scaled<kInWeights>(context, state, k_blocks, count, acc);
   } else if constexpr (Ctx::Codec::kScales == Scales::kE8M0) {
     return run_scaled<kShortPromote>(context, state, k_blocks, count, acc);

@@ -41,6 +41,8 @@ __device__ __forceinline__ typename Ctx::AccScales run_mma_mainloop(const Ctx& c
     AccFragment unscaled[FragsN];
 #pragma unroll
     for (int k = 0; k < Weights::kFragsK; ++k) {
+      // Or ptxas would dequantize both atoms first, and spill.
+      if (Ctx::Codec::kBits == 8 && FragsN > 1 && k == kAtom / kMmaK) __syncwarp();
 #pragma unroll
       for (int n = 0; n < FragsN && k % 2 == 0; ++n) {
         ptx::ldmatrix(inputs[n], row + n * Ctx::kFragNBytes + k / 4 * Ctx::kSwizzleAtomBytes +

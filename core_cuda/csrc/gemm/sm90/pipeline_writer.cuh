@@ -33,11 +33,7 @@ __device__ __forceinline__ void write_work_item(const Ctx& context, const Blocks
       item.row_weights()[token] = 1;
     }
   }
-  if (std::is_same_v<typename Ctx::Codec, Nvfp4> && thread < 4) {
-    const float* scales = context.matrix().global_scales_of(block.expert);
-    ptx::cp_async_value(&item.global_scales[thread / 2][thread % 2],
-                        scales + thread / 2 * kAtom + thread % 2);
-  }
+  copy_global_scales(context, item, block.expert, thread);
   __syncwarp();  // so that one lane's arrival on `full` releases the whole warp's stores
 }
 

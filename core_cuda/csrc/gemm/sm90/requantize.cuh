@@ -40,9 +40,7 @@ __device__ __forceinline__ void requantize_tile(const Ctx& context, RowBlock blo
   const Projection& projection = context.projection;
   const int width = context.matrix().rows / 2;
   const HalfRows rows{{projection.output, 2 * width}, kDtypeOf<typename Ctx::T>};
-  if constexpr (Ctx::kFp8Cores) {
-    requantize_into(context, block, tile_m, Fp8Operands{rows.rows, width});
-  } else if (Ctx::kDecode || projection.quantizing == Quantizing::kNvfp4) {
+  if (Ctx::kDecode || projection.quantizing == Quantizing::kNvfp4) {
     requantize_into(context, block, tile_m, RoundedNvfp4<false>{rows, projection.output_scale});
   } else {
     requantize_into(context, block, tile_m, RoundedFp8{rows});

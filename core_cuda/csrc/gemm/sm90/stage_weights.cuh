@@ -90,17 +90,6 @@ class StageWeights {
     return params;
   }
 
-  // The lane's share of the E8M0 scales, as a pair of bfloat16: those of one 32 inputs.
-  __device__ __forceinline__ uint32_t own_powers(int frag_m) const {
-    const int line = e8m0_line(unsigned(context_.lane) % 4 * 2);
-    return prepare_rows<Bfloat16>(Codec{}, {bytes(frag_m, line), 0});
-  }
-
-  // The zero points of the lane's two rows, a byte each.
-  __device__ __forceinline__ uint32_t zeros(int frag_m, int frag_k) const {
-    return bytes(frag_m, context_.arguments.zero_lines[k32(frag_k)]);
-  }
-
   // The float scale of one of the lane's rows, without a branch on its dtype.
   __device__ __forceinline__ float scale(int row, int frag_k) const {
     const Arguments& arguments = context_.arguments;

@@ -44,6 +44,14 @@ struct Barrier {
   }
 };
 
+struct TensorMap {
+  const char* data;
+  std::array<uint64_t, 4> sizes;
+  uint64_t row_bytes;
+  std::array<uint32_t, 4> box;
+  bool swizzled;
+};
+
 // Runs other threads until the barrier's present generation ends.
 void wait_for_next_generation(const Barrier& barrier);
 
@@ -106,13 +114,6 @@ inline unsigned __vmaxu2(unsigned a, unsigned b) {
 }
 
 inline unsigned __vminu2(unsigned a, unsigned b) { return ~__vmaxu2(~a, ~b); }
-
-inline unsigned __vabsdiffu4(unsigned a, unsigned b) {
-  unsigned distances = 0;
-  for (int i = 0; i < 32; i += 8)
-    distances |= std::abs(int(a >> i & 0xff) - int(b >> i & 0xff)) << i;
-  return distances;
-}
 
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }

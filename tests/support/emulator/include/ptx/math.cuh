@@ -19,9 +19,8 @@ constexpr auto fma_bf16x2 = fma_pairs<Bfloat16>;
 
 inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
-inline uint32_t look_up(uint32_t low, uint32_t high, uint32_t indices) {
-  emulator::require(!(indices & 0x8888), "an index over 7");
-  return __byte_perm(low, high, indices);
+inline uint32_t pick_bytes(uint32_t word, uint32_t indices) {
+  return __byte_perm(word, 0, indices);
 }
 inline uint32_t extend_bytes(uint32_t word, int low, int high) {
   const auto bytes = bit_cast<Vector<int8_t, 4>>(word);

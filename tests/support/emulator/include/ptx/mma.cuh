@@ -16,7 +16,7 @@ inline void ldmatrix(uint32_t (&r)[4], const void* shared_row) {
 template <emulator::Operands Kind>
 void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const uint32_t b[] = {b0, b1};
-  emulator::multiply({Kind, 8, 0, a, b, d});
+  emulator::multiply({Kind, 0, 8, 0, a, b, d});
 }
 
 constexpr auto mma_bf16 = mma<emulator::Operands::kBf16>;
