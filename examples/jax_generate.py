@@ -23,7 +23,8 @@ import twinmoe.jax as tm
 
 Array = jax.Array
 Weights = dict[str, Any]
-Cache = tuple[Array, Array]  # keys and values, [layers, batch, capacity, heads, head size]
+Cache = tuple[Array, Array]  # keys and values, [layers, batch, heads, capacity, head size]
+Start = Array | int | None  # how many tokens the cache holds; None for a prompt
 
 
 class Config(NamedTuple):
@@ -39,6 +40,7 @@ class Config(NamedTuple):
     embedding_scale: float
     residual_scale: float
     logit_divisor: float
+    on_gpu: bool = False
 
 
 def read_config(config: Any) -> Config:
@@ -90,6 +92,7 @@ def load(
     embedding = plain("model.embed_tokens.weight")
     head = embedding if stated.tie_word_embeddings else plain("lm_head.weight")
     norm = plain("model.norm.weight")
+    config = config._replace(on_gpu=all(device.platform == "gpu" for device in norm.devices()))
     return config, {"embedding": embedding, "layers": layers, "norm": norm, "head": head}
 
 
@@ -99,36 +102,48 @@ def normalize(config: Config, x: Array, weight: Array) -> Array:
     return weight * wide.astype(x.dtype)
 
 
-def rotate(config: Config, x: Array, positions: Array) -> Array:
-    """Rotary embeddings for x [batch, tokens, heads, head size]."""
-    half = config.head_size // 2
+def find_rotation(config: Config, length: int, start: Start) -> tuple[Array, Array]:
+    """The cosines and sines of rotary embeddings, which all layers share."""
+    half, positions = config.head_size // 2, jnp.arange(length) + (0 if start is None else start)
     angles = positions[:, None, None] * config.rope_theta ** (-jnp.arange(half) / half)
-    cos, sin, low, high = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: Array, cos: Array, sin: Array) -> Array:
+    low, high = jnp.split(x, 2, -1)
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
 
 
+def attend_to_cache(config: Config, q: Array, keys: Array, values: Array, start: Any) -> Array:
+    """The heads that share a key head are the rows of one GEMM, which reads the cache once."""
+    distance = start + jnp.arange(q.shape[1])[:, None] - jnp.arange(keys.shape[2])
+    visible = (distance >= 0) & (distance < (config.window or keys.shape[2]))
+    q = q.reshape(*q.shape[:2], config.key_heads, -1, config.head_size)
+    scores = jnp.einsum("btkgd,bksd->bkgts", q, keys, preferred_element_type=jnp.float32)
+    shares = jax.nn.softmax(jnp.where(visible, config.attention_scale * scores, -jnp.inf))
+    return jnp.einsum("bkgts,bksd->btkgd", shares.astype(q.dtype), values)
+
+
 def attend(
-    config: Config, layer: Weights, x: Array, cache: Cache, index: Array, start: Array | int
+    config: Config, layer: Weights, x: Array, cache: Cache, index: Any, start: Any, rotation: Any
 ) -> tuple[Array, Cache]:
-    batch, length, hidden = x.shape
-    positions, rows = start + jnp.arange(length), x.reshape(-1, hidden)
-    q, k, v = (
-        tm.linear(rows, layer[n]).reshape(batch, length, -1, config.head_size) for n in "qkv"
-    )
+    rows = x.reshape(-1, x.shape[-1])
+    q, k, v = (tm.linear(rows, layer[n]).reshape(*x.shape[:2], -1, config.head_size) for n in "qkv")
     if "q_norm" in layer:
         q, k = normalize(config, q, layer["q_norm"]), normalize(config, k, layer["k_norm"])
-    q, k = rotate(config, q, positions), rotate(config, k, positions)
-
+    q, k = rotate(q, *rotation), rotate(k, *rotation)
+    held = 0 if start is None else start
     keys, values = (
-        jax.lax.dynamic_update_slice(old, new[None], (index, 0, start, 0, 0))
+        jax.lax.dynamic_update_slice(old, new.swapaxes(1, 2)[None], (index, 0, 0, held, 0))
         for old, new in zip(cache, (k, v), strict=True)
     )
-    distance = positions[:, None] - jnp.arange(keys.shape[2])
-    visible = (distance >= 0) & (distance < (config.window or keys.shape[2]))
-    q = q.reshape(batch, length, config.key_heads, -1, config.head_size)
-    scores = jnp.einsum("btkgd,bskd->bkgts", q, keys[index], preferred_element_type=jnp.float32)
-    shares = jax.nn.softmax(config.attention_scale * scores, where=visible).astype(x.dtype)
-    y = jnp.einsum("bkgts,bskd->btkgd", shares, values[index])
+    if start is None and config.on_gpu:  # a prompt sees only itself, and cuDNN stores no scores
+        scale, window = config.attention_scale, (config.window - 1, 0) if config.window else None
+        y = jax.nn.dot_product_attention(
+            q, k, v, scale=scale, is_causal=True, local_window_size=window, implementation="cudnn"
+        )
+    else:
+        y = attend_to_cache(config, q, keys[index], values[index], held)
     return tm.linear(y.reshape(len(rows), -1), layer["o"]).reshape(x.shape), (keys, values)
 
 
@@ -137,13 +152,18 @@ def mix_experts(layer: Weights, x: Array) -> Array:
 
 
 def make_cache(config: Config, weights: Weights, batch: int, capacity: int) -> Cache:
-    shape = config.layers, batch, capacity, config.key_heads, config.head_size
+    shape = config.layers, batch, config.key_heads, capacity, config.head_size
     return jnp.zeros(shape, weights["norm"].dtype), jnp.zeros(shape, weights["norm"].dtype)
 
 
-@partial(jax.jit, static_argnums=0, donate_argnames="cache")
+# XLA records a loop in its CUDA graph only if asked. Otherwise the host launches every layer.
+RECORDED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE"
+ONE_GRAPH = {"xla_gpu_enable_command_buffer": RECORDED, "xla_gpu_command_buffer_unroll_loops": True}
+
+
+@partial(jax.jit, static_argnums=0, donate_argnames="cache", compiler_options=ONE_GRAPH)
 def forward(
-    config: Config, weights: Weights, tokens: Array, cache: Cache, start: Array | int
+    config: Config, weights: Weights, tokens: Array, cache: Cache, start: Start = None
 ) -> tuple[Array, Cache]:
     """The logits after the last of `tokens` [batch, length], which follow `start` in the cache."""
 
@@ -151,12 +171,13 @@ def forward(
     def run_layer(carry: tuple[Array, Cache], entry: tuple[Weights, Array]) -> tuple[Any, None]:
         (x, cache), (layer, index) = carry, entry
         normalized = normalize(config, x, layer["attention_norm"])
-        y, cache = attend(config, layer, normalized, cache, index, start)
+        y, cache = attend(config, layer, normalized, cache, index, start, rotation)
         x += config.residual_scale * y
         x += config.residual_scale * mix_experts(layer, normalize(config, x, layer["moe_norm"]))
         return (x, cache), None
 
     x = weights["embedding"][tokens] * config.embedding_scale
+    rotation = find_rotation(config, tokens.shape[1], start)
     entries = weights["layers"], jnp.arange(config.layers)
     (x, cache), _ = jax.lax.scan(run_layer, (x, cache), entries)
     x = normalize(config, x[:, -1], weights["norm"])
@@ -166,11 +187,12 @@ def forward(
 
 def generate(config: Config, weights: Weights, prompt: list[int], limit: int) -> Iterator[int]:
     """Yields the likeliest token, `limit` times. It compiles twice: for the prompt, and for one."""
-    cache, tokens, start = make_cache(config, weights, 1, len(prompt) + limit), prompt, 0
-    for _ in range(limit):
-        logits, cache = forward(config, weights, jnp.array([tokens]), cache, start)
-        tokens, start = [int(logits.argmax())], start + len(tokens)
-        yield tokens[0]
+    cache = make_cache(config, weights, 1, len(prompt) + limit)
+    logits, cache = forward(config, weights, jnp.array([prompt]), cache)
+    for start in range(len(prompt), len(prompt) + limit):
+        token = logits.argmax(-1, keepdims=True)
+        logits, cache = forward(config, weights, token, cache, start)  # runs while the host yields
+        yield token.item()
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -51,7 +51,7 @@ def run_torch(model, tokens):
 def run_jax(config, weights, tokens, prompt):
     """The logits after the first `prompt` tokens, and after each further one."""
     cache, logits, length = example.make_cache(config, weights, *tokens.shape), [], tokens.shape[1]
-    for start, end in zip([0, *range(prompt, length)], range(prompt, length + 1), strict=True):
+    for start, end in zip([None, *range(prompt, length)], range(prompt, length + 1), strict=True):
         step, cache = example.forward(
             config, weights, jnp.array(tokens[:, start:end]), cache, start
         )
@@ -74,6 +74,21 @@ def test_it_is_the_torch_model(tmp_path, device, model_type):
     logits = run_jax(config, weights, TOKENS.numpy(), prompt)
     assert oracle.relative_error(logits, want[:, prompt - 1 :], axis=-1).max() < 0.01
     assert_same_layers(weights, seen)
+
+
+def test_a_gpus_attention_is_asked_for_the_same(tmp_path, monkeypatch):
+    attention = jax.nn.dot_product_attention
+
+    def without_cudnn(*arrays, implementation, **options):
+        return attention(*(a.astype("float32") for a in arrays), **options).astype("float16")
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", without_cudnn)
+    config, weights = example.load(tmp_path, dtype="float16", **save(tmp_path, "mixtral"))
+    got, want = (
+        run_jax(config._replace(on_gpu=on_gpu), weights, TOKENS.numpy(), prompt=8)
+        for on_gpu in (True, False)
+    )
+    assert oracle.relative_error(got, want, axis=-1).max() < 0.01
 
 
 def test_on_a_mesh(tmp_path):

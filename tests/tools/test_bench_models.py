@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("transformers")
 
 from bench import families, loading, models
+from bench.contenders import model_jax
 from bench.serving.models import TINY
 from bench.suites.checkpoint import write_model
 from tests.support import oracle
@@ -31,14 +32,19 @@ def test_loading_is_timed_in_both_frameworks(device, capsys):
     assert timed == ["torch load_blocks", "torch from_pretrained", "JAX load_blocks"]
 
 
-def test_the_jax_models_compute_the_same_and_all_are_timed(tmp_path, monkeypatch, capsys):
+def test_the_jax_models_compute_the_same(tmp_path):
     write_model(tmp_path, 2, **TINY, num_experts=8)
     scan, *others = (
-        np.asarray(models.CONTENDERS[name](name, tmp_path, [models.BATCHES["decode-1"]])[0](1))
-        for name in ("scan", "unrolled", "ragged_dot")
+        np.asarray(model_jax.build(name, tmp_path, [models.BATCHES["decode-1"]])[0](1))
+        for name in ("scan-default", "unrolled", "ragged_dot")
     )
     assert all(oracle.relative_error(each, scan) < 0.03 for each in others)
-    monkeypatch.setattr(models, "STEPS", 1)
-    names = ["scan-graph", "torch-uncompiled"]
-    models.main(["--folder", str(tmp_path), "--batches", "decode-1", "--contenders", *names])
-    assert re.findall(r"(.*), us a step: decode-1 \d+", capsys.readouterr().out) == names
+
+
+def test_a_model_is_timed_or_its_failure_is_named(tmp_path, capsys):
+    write_model(tmp_path, 1, **TINY, num_experts=8)
+    options = ["--folder", str(tmp_path), "--batches=decode-1", "--contenders=torch-uncompiled"]
+    assert models.main(options) == 0
+    assert re.search(r"torch-uncompiled, decode-1: \d+ us a step", capsys.readouterr().out)
+    assert models.main([*options, "--timeout=0"]) == 1
+    assert "torch-uncompiled failed at decode-1: stopped after 0 s" in capsys.readouterr().out
