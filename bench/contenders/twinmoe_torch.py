@@ -60,9 +60,9 @@ def make_act_order_experts(
         return torch.tensor(np.array(orders)[:, None], dtype=torch.int32, device=settings.device)
 
     gate, up, down = (
-        quantizing.quantize(
-            call, packing.Stored(weight), packing.Form(case.format, case.group_size)
-        )
+        quantizing.quantize_together(
+            call, [packing.Stored(weight)], packing.Form(case.format, case.group_size)
+        )[0]
         for weight in _projections(case, settings)
     )
     distinct = packing.pack_experts(

@@ -1,7 +1,5 @@
 """`shard`, `tensor_shard` and `quantize`, alone and together."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -12,14 +10,7 @@ from tests.support.small_checkpoints import BF16, Checkpoint
 from tests.support.small_dialects import DIALECTS
 from twinmoe._checkpoints import chunks, safetensors
 from twinmoe._weights.formats import QUANTIZED_FORMATS
-from twinmoe.torch import (
-    dequantize,
-    load_block,
-    moe_block,
-    pack_experts,
-    quantize_experts,
-    unpack_experts,
-)
+from twinmoe.torch import dequantize, load_block, moe_block, quantize_experts
 
 HIDDEN = 80
 X = np.random.default_rng(0).normal(size=(9, HIDDEN)).astype(BF16)
@@ -144,12 +135,6 @@ def test_quantize(device, tmp_path, monkeypatch, format, group_size):
     assert (block.experts.format, block.shared.format) == (format, "unquantized")
     originals = [torch.tensor(w, device=device).bfloat16() for w in checkpoint.experts]
     want = quantize_experts(*originals, format, group_size)
-    if format == "nvfp4":  # whose gate and up are quantized as one matrix
-        joined, down = torch.cat(originals[:2], 1), originals[2].repeat(1, 1, 2)
-        both = unpack_experts(quantize_experts(joined, joined, down, format))[0]
-        halves = zip(both.codes.chunk(2, 1), both.scales.chunk(2, 1), strict=True)
-        raised = (replace(both, codes=codes, scales=scales) for codes, scales in halves)
-        want = pack_experts(*raised, unpack_experts(want)[2], format)
     np.testing.assert_array_equal(channels(block.experts), channels(want))
 
     checkpoint.experts = [w.cpu().numpy() for w in dequantize(want)]

@@ -97,9 +97,24 @@ def test_only_what_shares_a_changed_weights_scale_is_quantized_anew(backend, for
         "nvfp4": np.s_[1],
         **dict.fromkeys(("int8", "int8_asym", "fp8"), np.s_[1, 130]),
     }.get(format, np.s_[1, 130, 32:64])
-    want = up.copy()
-    want[span] = HOST.dequantize(quantize(HOST, weights, format))[1][span]
-    assert_same_bits(HOST.dequantize(requantize(backend, experts, weights)), (gate, want, down))
+    want, fresh = (gate.copy(), up.copy(), down), HOST.dequantize(quantize(HOST, weights, format))
+    for index in (0, 1) if format == "nvfp4" else (1,):
+        want[index][span] = fresh[index][span]
+    assert_same_bits(HOST.dequantize(requantize(backend, experts, weights)), want)
+
+
+@only("torch", "jax")
+@pytest.mark.parametrize("orders", [None, "all"])
+def test_new_nvfp4_weights_give_gate_and_up_one_global_scale(backend, orders):
+    experts = random_layer(2, 128, 64, Scheme("nvfp4", 16), act_order=orders).pack(HOST)
+    weights = HOST.dequantize(experts)
+    weights[0][1] *= np.float32(1.3)
+    gate, up, _ = as_matrices(requantize(backend, experts, weights))
+    old_gate, old_up, _ = as_matrices(experts)
+    largest = max(abs(each[1]).max() for each in weights[:2])
+    for new, old in (gate, old_gate), (up, old_up):
+        assert new.global_scale.tolist() == [old.global_scale[0], 1]
+        assert new.global_divisor.tolist() == [old.global_divisor[0], np.float32(2688) / largest]
 
 
 @only("torch", "jax")

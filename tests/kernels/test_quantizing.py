@@ -31,8 +31,11 @@ def check_recipe(backend, weights, format, group_size=None):
     assert experts.group_size == (group_size or FORMATS[format].group_sizes[0])
     assert_same_bits(experts, HOST.quantize_experts(*weights, format, group_size))
     values = HOST.dequantize(experts)
-    for got, weight in zip(values, weights, strict=True):
-        np.testing.assert_array_equal(got, by_recipe(weight, format, group_size))
+    want = [by_recipe(weight, format, group_size) for weight in weights]
+    if format == "nvfp4":  # whose gate and up share their global scale
+        want[:2] = np.split(by_recipe(np.concatenate(weights[:2], 1), format, group_size), 2, 1)
+    for got, each in zip(values, want, strict=True):
+        np.testing.assert_array_equal(got, each)
     return experts, values
 
 

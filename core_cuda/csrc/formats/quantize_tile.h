@@ -101,8 +101,9 @@ class TileQuantizer {
     return spans_[entry_of(shared ? row & result_.paired : row, column)];
   }
 
+  // In NVFP4 gate and up count as one, since vLLM's kernels take the gate's global scale for both.
   TWINMOE_SHARED Span& matrix_of(int row) const {
-    return problem_.matrices[2 * expert_ + (row & result_.paired)];
+    return problem_.matrices[2 * expert_ + (kIsNvfp4 ? 0 : row & result_.paired)];
   }
 
   template <class Body>

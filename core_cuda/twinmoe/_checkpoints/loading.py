@@ -8,7 +8,6 @@ from numbers import Integral
 from operator import itemgetter
 from typing import Any, cast
 
-import numpy as np
 from numpy.typing import NDArray
 
 from twinmoe._checkpoints.chunks import Chunk, count_bytes, read_chunks
@@ -34,8 +33,8 @@ from twinmoe._weights import (
     quantizing,
 )
 from twinmoe._weights import identity as _identity
-from twinmoe._weights.formats import FORMATS, QUANTIZED_FORMATS, name_formats
-from twinmoe._weights.mixed import close_parts, make_map
+from twinmoe._weights.formats import QUANTIZED_FORMATS, name_formats
+from twinmoe._weights.mixed import close_parts, make_map, sign
 from twinmoe._weights.packing import Form, Stored, pack_experts, pack_weight
 from twinmoe._weights.trees import map_arrays
 
@@ -44,32 +43,16 @@ def _upload(target: Target[Array], stored: Stored[NDArray[Any]]) -> Stored[Array
     return Stored._make(map_arrays(target.upload, array) for array in stored)
 
 
-def _prepare_together(
-    prepare: Callable[[Stored[NDArray[Any]]], Stored[Any]], target: Target[Array], raised: Chunk
-) -> Iterator[Stored[Any]]:
-    """Gives gate and up one global scale, since vLLM's kernels take the gate's for both."""
-    joined = prepare(Stored(np.concatenate([each.codes for each in raised], 1)))
-    rows = raised[0].codes.shape[1]
-    for own, span in zip(raised, (slice(rows), slice(rows, None)), strict=True):
-        codes, scales = map_arrays(itemgetter((slice(None), span)), joined[:2])
-        bias, order = map_arrays(target.upload, (own.bias, own.order))
-        yield joined._replace(codes=codes, scales=scales, bias=bias, order=order)
-
-
 def _pack_chunk(
     call: Call[Array], target: Target[Array], experts: StoredExperts, chunk: Chunk
 ) -> Experts[Array]:
-    def prepare(host: Stored[NDArray[Any]]) -> Stored[Any]:
-        stored = _upload(target, host)
+    def prepare(matrices: Chunk) -> list[Stored[Any]]:
+        stored = [_upload(target, each) for each in matrices]
         if not experts.quantize:
             return stored
-        return quantizing.quantize(call, stored, Form(experts.format, experts.group_size))
+        return quantizing.quantize_together(call, stored, Form(experts.format, experts.group_size))
 
-    if experts.quantize and FORMATS[experts.format].has_global_scales and len(chunk) == 3:
-        *gate, up = _prepare_together(prepare, target, chunk[:2])
-        down = prepare(chunk[2])
-    else:
-        *gate, up, down = map(prepare, chunk)
+    (*gate, up), (down,) = prepare(chunk[:-1]), prepare(chunk[-1:])
     if experts.down_groups is not None:
         keep = partial(map_arrays, itemgetter((..., target.upload(experts.down_groups))))
         down = down._replace(scales=keep(down.scales), zeros=keep(down.zeros))
@@ -110,7 +93,7 @@ def _load_mixed(
         clamp=experts.clamp,
         weight_inputs=experts.weight_inputs,
     )
-    return cast(MixedExperts[Array], close_parts(mixed))
+    return sign(close_parts(mixed))
 
 
 def pack_chunks(

@@ -96,11 +96,12 @@ class MixedExperts(RoutedExperts[Array]):
     """A layer whose checkpoint has its experts in several formats. The fields are the commonest's.
 
     It stands in for `Experts` where tokens come with their ids. A tree map can move, flip or roll
-    it, but cannot slice or gather the experts.
+    it, but cannot slice or gather the experts, or take some from another layer.
     """
 
     _parts: tuple[Experts[Array], ...] = field(repr=False)  # see mixed.py
     _maps: tuple[Array, ...] = field(repr=False)  # each part's `expert_map`
+    _signature: str = field(default="", repr=False, metadata=STATIC)  # see `mixed.sign`
     group_size: int | None = field(metadata=STATIC)
 
     @property

@@ -5,6 +5,7 @@ part's arrays lies behind an extra axis of one entry: a tree map that reorders a
 maps alone, and any that cuts or gathers it changes a shape, which `list_parts` refuses.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -53,6 +54,24 @@ def close_parts(tree: Any) -> Any:
     return _reshape_parts(tree, 0, (1,))
 
 
+def sign(mixed: MixedExperts[Any]) -> MixedExperts[Any]:
+    """Gives its tree a structure that only the same parts have. Reads their fingerprints.
+
+    A map means nothing beside other parts, so a tree map over two layers must fail.
+    """
+    digest = zlib.crc32(repr([part._identity.tolist() for part in mixed._parts]).encode())
+    return replace(mixed, _signature=f"mixed formats {digest:08x}, which join no other experts")
+
+
+def sign_again(is_concrete: Callable[[Any], bool], block: Block[Any]) -> Block[Any]:
+    """For a module's block, whose arrays may have been overwritten."""
+    experts: Any = block.experts
+    if not isinstance(experts, MixedExperts) or not is_concrete(experts._identity):
+        return block
+    signed: Any = sign(experts)
+    return replace(block, experts=signed)
+
+
 def list_parts(mixed: MixedExperts[Any]) -> list[Part]:
     shapes = [tuple(part._identity.shape) for part in mixed._parts]
     whole = all(len(shape) == 3 and shape[0] == 1 for shape in shapes)
@@ -71,7 +90,8 @@ def list_parts(mixed: MixedExperts[Any]) -> list[Part]:
 def take_part(lora: Lora[Any], part: Part) -> Lora[Any]:
     """The adapters of a part's experts, from those of the layer's."""
     check_type("lora", lora, Lora)
-    ids = part.expert_map.argsort()[-part.experts.num_experts :]
+    places = (part.expert_map * 0 + 1).cumsum(0)[: part.experts.num_experts] - 1
+    ids = ((part.expert_map == places[:, None]) * 1).argmax(1)
 
     def take(name: str, array: Any) -> Any:
         if (count := len(array)) != len(part.expert_map):

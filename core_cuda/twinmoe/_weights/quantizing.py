@@ -1,5 +1,6 @@
 """Quantizes and packs float weights, over a frontend's `call`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -21,7 +22,7 @@ from twinmoe._weights.frontend import Describe, Frontend
 from twinmoe._weights.matrices import Scheme
 from twinmoe._weights.packing import Form, Stored, identify, pack_matrices
 from twinmoe._weights.scales import pair_with_scales
-from twinmoe._weights.unpacking import unpack_matrix
+from twinmoe._weights.unpacking import unpack_matrices
 
 
 def _given(arrays: dict[str, Array | None]) -> dict[str, Array]:
@@ -72,13 +73,19 @@ def quantize_matrices(
     )
 
 
-def quantize(
-    call: Call[Array], given: Stored[Any], form: Form, steps: float | None = None
-) -> Stored[Array]:
-    """One matrix, for callers who pack it in an order of their own. Its bias and order stay."""
-    packed = quantize_matrices(call, given._replace(bias=None, order=None), None, form, steps)
-    made = unpack_matrix(call, packed, form.format, *given.codes.shape[1:])
-    return made._replace(bias=given.bias, order=given.order)
+def quantize_together(
+    call: Call[Array], given: Sequence[Stored[Any]], form: Form, steps: float | None = None
+) -> list[Stored[Array]]:
+    """One matrix, or gate and up, for callers who pack them in an order of their own.
+
+    Their biases and orders stay.
+    """
+    even, *odd = (each._replace(bias=None, order=None) for each in given)
+    packed = quantize_matrices(call, even, odd[0] if odd else None, form, steps)
+    made = unpack_matrices(call, packed, form.format, even.codes.shape[1:], len(given))
+    return [
+        new._replace(bias=old.bias, order=old.order) for old, new in zip(given, made, strict=True)
+    ]
 
 
 def check_options(hidden_act: str, clamp: float | None, weight_inputs: bool) -> None:

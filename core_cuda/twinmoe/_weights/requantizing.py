@@ -9,7 +9,12 @@ from twinmoe._weights import Array, Experts, Packed, Weight, unpacking
 from twinmoe._weights.frontend import Frontend
 from twinmoe._weights.matrices import Scheme
 from twinmoe._weights.packing import Form, Stored, pack_matrices
-from twinmoe._weights.quantizing import check_weights, quantize, quantize_matrices, with_bias
+from twinmoe._weights.quantizing import (
+    check_weights,
+    quantize_matrices,
+    quantize_together,
+    with_bias,
+)
 from twinmoe._weights.scales import pair_with_scales, read_steps
 from twinmoe._weights.trees import by_name
 
@@ -52,11 +57,15 @@ def _quantize_reordered(
     xp, made = frontend.xp, {}
     weights = {name: stored.codes for name, stored in given.items()}
     unchanged = _find_unchanged(frontend, like, weights) if keeps else None
-    for name, old in unpacking.unpack(frontend.call, like).items():
-        packed, format = _find_packed(like, name)
-        new = given[name]
+    for names in [[*given][:-1], ["down"]] if "down" in given else [[*given]]:
+        packed, format = _find_packed(like, names[0])
         if format != "unquantized":
-            new = quantize(frontend.call, new, Form(format, packed.group_size), steps)
+            form, own = Form(format, packed.group_size), [given[name] for name in names]
+            given = given | dict(
+                zip(names, quantize_together(frontend.call, own, form, steps), strict=True)
+            )
+    for name, old in unpacking.unpack(frontend.call, like).items():
+        packed, new = _find_packed(like, name)[0], given[name]
         if old.order is not None:
             plain = frontend.cast(xp.cumsum(xp.ones_like(old.order), -1) - 1, "int32")
             new = new._replace(order=plain)

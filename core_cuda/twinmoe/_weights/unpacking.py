@@ -70,12 +70,13 @@ def unpack(call: Call[Array], weights: Experts[Array] | Weight[Array]) -> dict[s
     return {name: _as_stored(packed, part, made) for name, packed, part, made in matrices}
 
 
-def unpack_matrix(
-    call: Call[Array], packed: Packed[Array], format: str, rows: int, columns: int
-) -> Stored[Array]:
-    """One that was packed alone."""
-    options = format, packed.group_size, rows, columns, 0, 1
-    return _as_stored(packed, 0, call(_ops.unpack, (*packed.arrays(), None), options))
+def unpack_matrices(
+    call: Call[Array], packed: Packed[Array], format: str, shape: tuple[int, int], parts: int
+) -> Iterator[Stored[Array]]:
+    """Those that were packed as one, with their rows in the plain order."""
+    for part in range(parts):
+        options = format, packed.group_size, *shape, part, parts
+        yield _as_stored(packed, part, call(_ops.unpack, (*packed.arrays(), None), options))
 
 
 def _as_stored(packed: Packed[Array], part: int, made: tuple[Array, ...]) -> Stored[Array]:
