@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import transformers
 from flax import nnx
 from tunix.models.qwen3.model import ModelConfig, Qwen3
 
@@ -23,6 +24,9 @@ _RENAMED = {"attn": "self_attn", "embedder": "embed_tokens", "final_norm": "norm
 def load_model(path: str, config: ModelConfig, **options: Any) -> Qwen3:
     """`config.dtype` should be bfloat16. `options` are those of `load_block`."""
     hub = {key: options[key] for key in ("revision", "token", "cache_dir") if key in options}
+    rope = transformers.AutoConfig.from_pretrained(path, **hub).rope_parameters
+    if (rope["rope_type"], rope["rope_theta"]) != ("default", 1e6):
+        raise ValueError(f"Tunix 0.1.7 always rotates by a rope_theta of 10^6, not by {rope}")
     model = nnx.eval_shape(lambda: Qwen3(config, rngs=nnx.Rngs(0)))
     for index, layer in enumerate(model.layers):
         layer.mlp = MoeBlock(tm.load_block(path, index, **options))

@@ -6,20 +6,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic
 
 from twinmoe._functional.layer import ACTIVATIONS
+from twinmoe._ops.layer import LINEAR_RECIPES
 from twinmoe._specs import Spec, check_choice, check_type
 from twinmoe._weights import Array, Router
 
+_CHOICES = {"activations": ACTIVATIONS, "dense_activations": LINEAR_RECIPES}
+
 
 def set_options(modules: Iterable[Any], options: Mapping[str, Any]) -> None:
-    """A dense layer takes no `activations`."""
-    for name, value in options.items():
-        check_choice("an option of set_options", name, ("activations", "batch_invariant"))
-        if name == "activations":
-            check_choice(name, value, ACTIVATIONS)
-        else:
-            check_type(name, value, bool)
+    """A module takes the options that it has attributes for."""
     if not (modules := list(modules)):
         raise ValueError("model has none of twinmoe's modules")
+    for name, value in options.items():
+        check_choice("an option of set_options", name, (*_CHOICES, "batch_invariant"))
+        if name in _CHOICES:
+            check_choice(name, value, _CHOICES[name])
+        else:
+            check_type(name, value, bool)
+        if value is not None and not any(hasattr(module, name) for module in modules):
+            raise ValueError(f"none of the model's packed modules takes {name}")
     for module in modules:
         for name in filter(lambda name: hasattr(module, name), options):
             setattr(module, name, options[name])

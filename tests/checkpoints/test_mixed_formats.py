@@ -167,6 +167,45 @@ def test_a_tree_map_reorders_mixed_experts(backend, tmp_path, move):
         assert_same_bits(HOST.dequantize(load(tmp_path / "saved").experts), wanted)
 
 
+def test_a_tree_map_takes_no_experts_from_another_layer(tmp_path):
+    import twinmoe.jax
+    import twinmoe.torch as tm
+    from twinmoe.jax.nnx import MoeBlock
+
+    other = three_formats()
+    other.tensors |= {n: -a for n, a in other.tensors.items() if n.endswith("weight_scale")}
+    folders = three_formats().save(tmp_path / "one"), other.save(tmp_path / "other")
+
+    def copy_third(a, b):
+        return np.concatenate([b[3:4], a[1:]]) if len(a) > 1 else a
+
+    for load_block, kind, map_trees in (
+        (tm.load_block, tm.MoeBlock, torch.utils._pytree.tree_map),
+        (twinmoe.jax.load_block, MoeBlock, jax.tree.map),
+    ):
+        one, two, again = (load_block(each, 1, "cpu") for each in (*folders, folders[0]))
+        module = kind(again)
+        assert map_trees(copy_third, one.experts, module.block.experts).num_experts == 8
+        module.load_state_dict(kind(two).state_dict())
+        assert map_trees(copy_third, two.experts, module.block.experts).num_experts == 8
+        for block in two, module.block:
+            with pytest.raises(ValueError, match=r"ismatch.*MixedExperts|join no other experts"):
+                map_trees(copy_third, one.experts, block.experts)
+
+
+def test_adapters_follow_their_experts_when_one_replaces_another(tmp_path):
+    import twinmoe.torch as tm
+
+    experts, seed = tm.load_block(three_formats().save(tmp_path), 1).experts, torch.Generator()
+    shapes = (8, 4, experts.intermediate_size), (8, 128, 4)
+    a, b = (torch.randn(shape, generator=seed.manual_seed(0)) for shape in shapes)
+    lora, order = tm.Lora(down_a=a, down_b=b), torch.tensor([0, 1, 2, 3, 4, 2, 6, 7])
+    moved = torch.utils._pytree.tree_map(lambda t: t[order] if len(t) > 1 else t, (experts, lora))
+    x, ids = torch.from_numpy(X.astype("f4")).bfloat16(), torch.arange(24)[:, None] % 8
+    want = tm.moe(x, experts, order[ids], torch.ones(24, 1), lora=lora)
+    assert torch.equal(tm.moe(x, moved[0], ids, torch.ones(24, 1), lora=moved[1]), want)
+
+
 @frameworks
 def test_what_cannot_take_mixed_experts_says_so(backend, tmp_path):
     experts = load(three_formats().save(tmp_path)).experts

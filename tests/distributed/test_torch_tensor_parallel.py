@@ -39,6 +39,11 @@ def _run(rank, world, folder, cuts):
     compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(x, batch_invariant=True), invariant)
     assert module(x[:0], batch_invariant=True).shape == module(x[:0]).shape == (0, 128)
+    mixed_up = x.clone()
+    mixed_up[0], mixed_up[1, 0] = x[0 if cut else 2], -1e-9 if cut else 1e-9
+    for y in module(mixed_up), compiled(mixed_up, batch_invariant=True):
+        assert y[0].isnan().all()  # which the ranks have different tokens for
+        assert y[1:].isfinite().all()
     return to_numpy(module(x)), to_numpy(invariant)
 
 

@@ -164,3 +164,12 @@ def test_an_update_requantizes_layers_and_stacks(folder):
     assert model.scale[0] == 2
     with pytest.raises(ValueError, match=r"layer_10\.experts was not updated, as its up is"):
         update_weights(model, {"layer_10.experts.down_proj": down[1:]})
+
+
+def test_a_dense_module_takes_activations():
+    module = Linear(tm.quantize_weight(jnp.eye(128), "fp8"))
+    want = np.asarray(tm.linear(X[0], module.weight, activations="fp8_token"))
+    assert (want != module(X[0])).any()
+    assert_same_bits(np.asarray(module(X[0], activations="fp8_token")), want)
+    set_options(module, dense_activations="fp8_token")
+    assert_same_bits(np.asarray(module(X[0])), want)

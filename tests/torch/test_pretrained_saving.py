@@ -27,8 +27,7 @@ from tests.support.small_checkpoints import INDEX, read_tensors
 from tests.support.small_models import logits, quantize_model, read_model, save_model, write_model
 from twinmoe._checkpoints import writing
 from twinmoe._checkpoints.saving import weights
-
-pytestmark = pytest.mark.filterwarnings("error:twinmoe will read")
+from twinmoe.torch._load import from_numpy
 
 
 def assert_reads_back(model, folder):
@@ -127,18 +126,17 @@ def test_gpt_oss_keeps_its_own_mxfp4(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "format", "messages"),
+    ("model_type", "format", "message", "readers"),
     [
-        ("granitemoe", "int4", ["makes up random ones"]),  # and its head is tied
-        ("gpt_oss", "int4", ["makes up random ones", "vLLM 0.33 finds gpt-oss's experts only"]),
-        ("mixtral", "nvfp4", ["ignores the global scales"]),
+        ("granitemoe", "int4", r"random ones.*readers=\['vllm'\]", ["vllm"]),  # its head is tied
+        ("gpt_oss", "int4", r"random ones; vLLM 0.33 finds gpt-oss's .*readers=\[\]", []),
+        ("mixtral", "nvfp4", "ignores the global scales", ["vllm"]),
     ],
 )
-def test_what_other_readers_would_misread_is_said(tmp_path, model_type, format, messages):
+def test_what_a_reader_would_misread_is_refused(tmp_path, model_type, format, message, readers):
     model = tm.from_pretrained(save_model(tmp_path / "model", model_type), format)
-    with pytest.warns(UserWarning, match="twinmoe will read") as caught:
-        model.save_pretrained(tmp_path / "saved")
-    assert all(text in str(each.message) for text, each in zip(messages, caught, strict=True))
+    assert_refused(model, tmp_path, message)
+    model.save_pretrained(tmp_path / "saved", readers=readers)
     assert ("lm_head.weight" in read_model(tmp_path / "saved")[1]) == (model_type != "granitemoe")
     assert_reads_back(model, tmp_path / "saved")
 
@@ -146,15 +144,28 @@ def test_what_other_readers_would_misread_is_said(tmp_path, model_type, format, 
 def test_gate_and_up_share_a_global_scale_as_vllm_assumes(plain, tmp_path):
     config, tensors = read_model(plain)
     tensors |= {name: 8 * array for name, array in tensors.items() if "up_proj" in name}
-    model = tm.from_pretrained(write_model(plain, config, tensors), "nvfp4")
-    with pytest.warns(UserWarning, match="transformers 5.17 ignores"):
-        model.save_pretrained(tmp_path / "saved")
-    saved, module = read_model(tmp_path / "saved")[1], "model.layers.1.mlp.experts.2"
-    gate, up = (saved[f"{module}.{name}_proj.weight_global_scale"] for name in ("gate", "up"))
-    largest = np.abs(np.float32(tensors[f"{module}.up_proj.weight"])).max()
-    assert gate == up == np.float32(2688) / largest
-    got = tm.dequantize(model.model.layers[1].mlp.block.experts)[0][2]
-    assert oracle.relative_error(got, np.float32(tensors[f"{module}.gate_proj.weight"])) < 0.11
+    loaded = tm.from_pretrained(plain, "nvfp4")
+    tm.update_weights(loaded, {name: from_numpy(a.copy()) for name, a in tensors.items()})
+    models = loaded, tm.from_pretrained(write_model(plain, config, tensors), "nvfp4")
+    module = "model.layers.1.mlp.experts.2"
+    for name, model in zip(("updated", "loaded"), models, strict=True):
+        model.save_pretrained(tmp_path / name, readers=["vllm"])
+        saved = read_model(tmp_path / name)[1]
+        gate, up = (saved[f"{module}.{role}_proj.weight_global_scale"] for role in ("gate", "up"))
+        largest = np.abs(np.float32(tensors[f"{module}.up_proj.weight"])).max()
+        assert gate == up == np.float32(2688) / largest
+    block = model.model.layers[1].mlp
+    weights, (gate, up, down) = (
+        tm.dequantize(block.block.experts),
+        tm.unpack_experts(block.block.experts),
+    )
+    assert (
+        oracle.relative_error(weights[0][2], np.float32(tensors[f"{module}.gate_proj.weight"]))
+        < 0.11
+    )
+    apart = replace(gate, global_divisor=gate.global_divisor / 2)
+    block.requantize(*weights, scales=(apart, up, down))
+    assert_refused(model, tmp_path, "global scale for up's, which differs", readers=["vllm"])
 
 
 def test_layers_and_projections_in_several_formats(tmp_path):
@@ -174,8 +185,8 @@ def test_layers_and_projections_in_several_formats(tmp_path):
         groups[format] = settings["config_groups"]["group_0"] | {"targets": [f"re:.*{pattern}"]}
     config["quantization_config"] = settings | {"config_groups": groups}
     model = tm.from_pretrained(write_model(folder, config, tensors))
-    with pytest.warns(UserWarning, match="decodes all routed experts in one format"):
-        model.save_pretrained(tmp_path / "saved")
+    assert_refused(model, tmp_path, "decodes all routed experts in one format")
+    model.save_pretrained(tmp_path / "saved", readers=[])
     layers = assert_reads_back(model, tmp_path / "saved").model.layers
     experts = [layer.mlp.block.experts for layer in layers]
     formats = [(each.format, each.down_format) for each in experts]
@@ -338,6 +349,7 @@ def test_options(plain, tmp_path):
         assert_refused(model, tmp_path, f"{next(iter(option))} is not supported", **option)
     for size in 0, "5 parsecs", None:
         assert_refused(model, tmp_path, "max_shard_size must be", max_shard_size=size)
+    assert_refused(model, tmp_path, "each of readers", readers=["vLLM"])
     model.save_pretrained(tmp_path / "saved", is_main_process=False)
     assert not (tmp_path / "saved").exists()
 

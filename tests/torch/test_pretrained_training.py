@@ -16,6 +16,7 @@ from tests.support import oracle
 from tests.support.every_model import load_any_reference, round_projections, save_any_model
 from tests.support.pretrained import load
 from tests.support.small_models import TOKENS, logits, make_tokenizer, save_model
+from twinmoe.torch._modules import _PackedModule
 
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 each_way = pytest.mark.parametrize("way", ["load_adapter", "peft", "beside"])
@@ -104,6 +105,40 @@ def test_an_adapter_for_the_rest_of_a_block_is_refused(tmp_path, way, options):
     adapt(load_any_reference(folder), **options).save_pretrained(tmp_path / "adapter")
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.(shared|gate).* only on its stacks"):
         with_adapter(way, folder, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["gate"]},
+        {"modules_to_save": ["q_proj"]},
+        {"target_parameters": ["experts.down_proj", "mlp.gate.weight"]},
+    ],
+)
+def test_what_peft_would_pass_over_is_refused(plain, twin, options):
+    with pytest.raises(ValueError, match=r"peft cannot train .*(gate|q_proj)\.weight"):
+        adapt(load(plain), target_modules=["o_proj"], **options)
+
+
+@each_way
+def test_saving_and_loading_adapters_unpacks_nothing(plain, twin, tmp_path, monkeypatch, way):
+    model = adapt(load(plain), target_modules=["q_proj"], modules_to_save=["model.norm"], **EXPERTS)
+    assert any(name.endswith("experts.gate.codes") for name in model.state_dict())
+    monkeypatch.delattr(_PackedModule, "_unpack")
+    model.save_pretrained(tmp_path / "adapter")
+    again = with_adapter(way, plain, tmp_path / "adapter")
+    assert_close(again, model)
+    again.save_pretrained(tmp_path / "again")
+
+
+def test_a_router_has_its_jitter_in_training(tmp_path):
+    folder = save_model(tmp_path, "mixtral", router_jitter_noise=0.5)
+    x = torch.randn(1, 16, 128, generator=torch.Generator().manual_seed(0)).half()
+    block = load(folder).model.layers[0].mlp
+    torch.manual_seed(0)
+    want = block(x * torch.empty_like(x).uniform_(0.5, 1.5))
+    torch.manual_seed(0)
+    assert torch.equal(block.train()(x), want)
 
 
 def test_several_adapters_states_and_what_needs_plain_weights(plain, twin):

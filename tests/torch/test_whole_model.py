@@ -85,6 +85,8 @@ def test_code_that_was_compiled_before_is_steered_too(model):
     with tm.replay_routing(block, (routing.ids + 1) % 4):
         assert torch.equal(compiled(x), block(x))
         assert not torch.equal(compiled(x), before)
+        copied = copy.deepcopy(block)
+    assert torch.equal(copied(x), before)
     tm.set_options(model, activations="fp8")
     assert torch.equal(compiled(x), block(x))
     assert not torch.equal(compiled(x), before)
@@ -128,7 +130,11 @@ def test_options_reach_every_packed_layer(tmp_path, model_type):
         with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
             tm.set_options(model, **{"activations": None} | bad)
     assert not np.array_equal(logits(model), plain)
-    tm.set_options(model, activations=None, batch_invariant=False)
+    tm.set_options(model, activations=None, dense_activations="fp8_token")
+    assert 1e-3 < oracle.relative_error(logits(model), plain) < 0.5
+    with pytest.raises(ValueError, match="none of the model's packed modules takes activations"):
+        tm.set_options(model.model.layers[0].self_attn, activations="fp8")
+    tm.set_options(model, dense_activations=None, batch_invariant=False)
     np.testing.assert_array_equal(logits(model), plain)
     with pytest.raises(ValueError, match="none of twinmoe's modules"):
         tm.set_options(model.model.norm, batch_invariant=True)

@@ -20,7 +20,8 @@ from twinmoe._weights.formats import HIDDEN_ACTS, ceil_div, check_packed, check_
 
 MAX_TOP_K = 1024
 MAX_IDS = 2**20
-RECIPES = None, "fp8", "fp8_token", "nvfp4"
+LINEAR_RECIPES = None, "fp8", "fp8_token"
+RECIPES = *LINEAR_RECIPES, "nvfp4"
 
 
 def check_routing(tokens: int | str, ids: Spec, weights: Spec | None) -> None:
@@ -217,7 +218,7 @@ def linear(
     activations: str | None,
 ) -> tuple[Spec]:
     """y = x @ weight.T + bias"""
-    check_choice("activations", activations, (None, "fp8", "fp8_token"))
+    check_choice("activations", activations, LINEAR_RECIPES)
     check_width("weight.out_features", out_features)
     check_width("weight.in_features", in_features)
     arrays = (codes, scales, zeros, global_scales, bias, order)

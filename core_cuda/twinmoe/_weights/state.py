@@ -5,6 +5,7 @@ any "experts.input_scales". The entry "description" holds JSON: this format's ve
 that is not an array, and for act-order weights "orders": the entries that hold their orders.
 Only a rank's own share of a layer has "experts.identity". Experts in mixed formats always have
 it, and a set of entries for each format, such as "experts.parts.1.gate.codes" and "experts.maps.1".
+A module with adapters has "adapters.gate_a" and so on, and "lora_scale".
 """
 
 import json
@@ -29,6 +30,7 @@ from twinmoe._weights.trees import by_name, join_names, map_named
 VERSION = 1
 DESCRIPTION = "description"
 IDENTITY = "experts.identity"
+LORA_SCALE = "lora_scale"
 _INPUT_SCALES = "input_scales"
 CHECKED_ENTRIES = ".order", _INPUT_SCALES  # those that `check_values` reads
 _ORDERS = "orders"
@@ -140,6 +142,17 @@ def check_description(label: str, array: Host, tree: Any, **more: object) -> Non
             raise ValueError(
                 f"{label}: {field} is {saved.get(field)!r} in the state, but {value!r} here"
             )
+
+
+def describe_lora(scale: float | None) -> dict[str, Host]:
+    """The entries for a module's adapters, beside their arrays."""
+    return {} if scale is None else {LORA_SCALE: np.array([scale], np.float32)}
+
+
+def check_lora_scale(scale: float | None, state: Mapping[str, Any], prefix: str) -> None:
+    for name, own in describe_lora(scale).items():
+        if (saved := state.get(prefix + name, own).tolist()) != own.tolist():
+            raise ValueError(f"{prefix}{name} is {saved} in the state, but {own.tolist()} here")
 
 
 def check_state(specs: Any, state: Mapping[str, Host], prefix: str = "") -> None:

@@ -15,12 +15,13 @@ from twinmoe import _host
 from twinmoe._functional.layer import flatten_per_token
 from twinmoe._functional.replay import flatten_ids
 from twinmoe._interrupts import run_to_the_end
-from twinmoe._specs import Spec, check_type
+from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_type
 from twinmoe._weights import Block, Lora, TensorShards, Weight
 from twinmoe._weights import identity as _identity
 from twinmoe._weights import requantizing as _requantizing
 from twinmoe._weights import state as _state
 from twinmoe._weights.formats import LAYOUT_VERSION
+from twinmoe._weights.mixed import sign_again
 from twinmoe._weights.trees import by_name, map_arrays
 from twinmoe.jax import linear, moe_block
 from twinmoe.jax._arguments import spec_of
@@ -37,6 +38,10 @@ ARRAYS = f"packed_v{LAYOUT_VERSION}"
 
 def _key(name: str) -> str:
     return name.replace(".", "_")
+
+
+def _is_concrete(array: Any) -> bool:
+    return isinstance(array, jax.Array | np.ndarray) and FRONTEND.is_concrete(array)
 
 
 def _rows(x: jax.Array) -> jax.Array:
@@ -101,6 +106,7 @@ class PackedModule(nnx.Module):
     """Keeps a tree's arrays as `nnx.Variable`s, of which none is an `nnx.Param`."""
 
     batch_invariant = False  # for every call
+    _lora_scale: float | None = None
 
     def __init__(self, tree: Any) -> None:
         arrays = by_name(tree)
@@ -127,16 +133,21 @@ class PackedModule(nnx.Module):
             raise ValueError("weights that are cut over a mesh take export_state and import_state")
         return tree
 
+    def _adapters(self) -> dict[str, nnx.Variable[Any]]:
+        return {f"adapters.{name}": each for name, each in getattr(self, "adapters", {}).items()}
+
     def _replace(self, arrays: dict[str, Any]) -> None:
-        variables = self._variables()
+        variables = self._variables() | self._adapters()
         assign([(variables[name], array) for name, array in arrays.items()])
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Unpacked copies on the host, with the names and values of the torch module's."""
         tree = self._whole_tree()
+        lora = {name: np.array(each.get_value()) for name, each in self._adapters().items()}
+        lora |= _state.describe_lora(self._lora_scale)
         if _find_gpu(tree) is None:
-            return _state.to_state(_host.call, np.asarray, map_arrays(np.asarray, tree))
-        return _state.to_state(call, np.array, tree)
+            return _state.to_state(_host.call, np.asarray, map_arrays(np.asarray, tree)) | lora
+        return _state.to_state(call, np.array, tree) | lora
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes a whole `state_dict` of weights with the same format, sizes and options."""
@@ -144,13 +155,18 @@ class PackedModule(nnx.Module):
         specs = map_arrays(lambda array: Spec(array.shape, array.dtype.name), tree)
         arrays = {name: np.asarray(array) for name, array in state.items()}
         _state.check_state(specs, arrays)
-        check_names(arrays, _state.describe_state(specs).keys(), _state.optional_entries(specs))
+        adapters = {name: each.get_value() for name, each in self._adapters().items()}
+        optional = _state.optional_entries(specs) | _state.describe_lora(self._lora_scale)
+        check_names(arrays, (_state.describe_state(specs) | adapters).keys(), optional)
+        _state.check_lora_scale(self._lora_scale, arrays, "")
+        for name, old in adapters.items():
+            check_array(name, _host.spec_of(arrays[name]), old.shape, FLOAT_DTYPES)
         _state.check_orders(tree, np.asarray, arrays, "")
         restored = by_name(_state.from_state(specs, arrays, partial(_pack_on, _find_gpu(tree))))
         known = isinstance(tree, Block) and isinstance(tree.experts._identity, jax.Array)
         if known and _state.IDENTITY not in arrays and _identity.holds_all(tree):
             del restored[_state.IDENTITY]  # a whole layer stays what it was
-        self._replace(restored)
+        self._replace(restored | {name: arrays[name].copy() for name in adapters})
 
 
 class MoeBlock(PackedModule):
@@ -166,7 +182,6 @@ class MoeBlock(PackedModule):
     """
 
     activations: str | None = None  # for the calls that give none
-    _lora_scale: float | None = None
     recording = False
     recorded: Recorded
 
@@ -189,8 +204,7 @@ class MoeBlock(PackedModule):
     @property
     def block(self) -> Block[jax.Array]:
         """The module's own arrays, for the functions that take a block or its parts."""
-        block: Block[jax.Array] = self._tree()
-        return block
+        return sign_again(_is_concrete, self._tree())
 
     @property
     def lora(self) -> Lora[jax.Array] | None:
@@ -219,7 +233,7 @@ class MoeBlock(PackedModule):
         lora: Lora[jax.Array] | None = None,
     ) -> jax.Array:
         """As `moe_block`, with `x` [..., H], `token_ids` and `padding` [...] and `ids` [..., k]."""
-        rows, block, token_ids = _rows(x), self.block, _flatten("token_ids", token_ids, x)
+        rows, block, token_ids = _rows(x), self._tree(), _flatten("token_ids", token_ids, x)
         activations = self.activations if activations is None else activations
         batch_invariant = self.batch_invariant or batch_invariant
         if (replayed := getattr(self, "replayed", None)) is not None:
@@ -280,6 +294,8 @@ def _run_block_over_mesh(
 class Linear(PackedModule):
     """`linear` as a module, of a weight from `load_weight` or `quantize_weight`."""
 
+    dense_activations: str | None = None  # for the calls that give none
+
     def __init__(self, weight: Weight[jax.Array]) -> None:
         if not isinstance(weight, TensorShards):
             check_type("weight", weight, Weight)
@@ -292,7 +308,11 @@ class Linear(PackedModule):
         weight: Weight[jax.Array] = self._tree()
         return weight
 
-    def __call__(self, x: jax.Array, batch_invariant: bool = False) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, batch_invariant: bool = False, *, activations: str | None = None
+    ) -> jax.Array:
         """`x` is [..., in_features]."""
-        y = linear(_rows(x), self.weight, self.batch_invariant or batch_invariant)
+        activations = self.dense_activations if activations is None else activations
+        batch_invariant = self.batch_invariant or batch_invariant
+        y = linear(_rows(x), self.weight, batch_invariant, activations=activations)
         return y.reshape(*x.shape[:-1], self.out_features)

@@ -30,7 +30,7 @@ def _find(model: nnx.Module, kind: Any) -> dict[str, Any]:
 
 
 def set_options(model: nnx.Module, **options: Any) -> None:
-    """Sets `activations`, `batch_invariant` or both, for calls that do not ask for their own."""
+    """Sets `activations`, `dense_activations` or `batch_invariant`, for calls that give none."""
     _whole_model.set_options(_find(model, PackedModule).values(), options)
 
 

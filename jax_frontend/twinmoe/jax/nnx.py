@@ -8,6 +8,7 @@ from flax import nnx
 
 import jax
 from twinmoe._specs import check_type
+from twinmoe._weights.state import check_lora_scale, describe_lora
 from twinmoe.jax import _state as _device_state
 from twinmoe.jax._modules import ARRAYS, Linear, MoeBlock, PackedModule, assign, check_names
 from twinmoe.jax._whole_model import record_routing, replay_routing, set_options, update_weights
@@ -50,7 +51,8 @@ def _collect(model: nnx.Module, of_packed: Any, of_array: Any) -> dict[str, Any]
     modules, others = _take_apart(model)
     state = {name: of_array(variable.get_value()) for name, variable in others.items()}
     for prefix, module in modules.items():
-        state |= {prefix + name: entry for name, entry in of_packed(module._tree()).items()}
+        entries = of_packed(module._tree()) | describe_lora(module._lora_scale)
+        state |= {prefix + name: entry for name, entry in entries.items()}
     return state
 
 
@@ -85,6 +87,7 @@ def import_state(model: nnx.Module, state: Mapping[str, Any]) -> None:
             )
         updates.append((variable, state[name]))
     for prefix, module in modules.items():
+        check_lora_scale(module._lora_scale, state, prefix)
         arrays = _device_state.from_state(module._tree(), state, prefix)
         updates += zip(module._variables().values(), arrays, strict=True)
     assign(updates)

@@ -6,6 +6,7 @@ what it wraps around them is never run, and only gives its factors to `lora=`.
 """
 
 import inspect
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,12 @@ from twinmoe._weights import Lora
 
 _HARMLESS = "__get__", "__set__", "dim", "element_size", "is_floating_point", "numel", "size"
 _PROJECTIONS = {"gate_up_proj": ("gate", "up"), "up_proj": ("up",), "down_proj": ("down",)}
+_ADAPTER_FUNCTIONS = (
+    "get_peft_model_state_dict",
+    "hotswap_adapter_from_state_dict",
+    "load_adapter",
+    "set_peft_model_state_dict",
+)
 
 
 class StandIn(nn.Parameter):
@@ -50,6 +57,15 @@ def _peft_is_asking() -> bool:
         frame = frame.f_back
     caller = frame.f_globals.get("__name__", "") if frame else ""
     return caller.startswith("peft.") and "named_parameters" in functions
+
+
+def only_adapters_are_wanted() -> bool:
+    """Whether a `state_dict` is being taken by a function that picks the adapters out of it."""
+    return any(
+        frame.f_code.co_name in _ADAPTER_FUNCTIONS
+        and "peft" in frame.f_globals.get("__name__", "").split(".")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 class _ShownToPeft(dict[str, Any]):

@@ -4,7 +4,8 @@
 # mypy: allow-untyped-calls
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import accumulate
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -17,6 +18,10 @@ from twinmoe.torch._modules import Linear, MoeBlock, loading_strictly
 
 _IN_BLOCK = re.compile(rf"(?:^|\.)layers\.(\d+)\.(?:{'|'.join(BLOCK_NAMES)})\.")
 _IN_EXPERTS = re.compile(r"\.experts\.|_moe\.(?:input|output)_linear\.")
+_WHY = (
+    "as packed weights are frozen, and a MoE block takes adapters only on its stacks of routed "
+    "experts; merge a trained adapter into the plain weights before quantizing"
+)
 
 
 def _refuse_block_adapters(model: Any, names: Iterable[str], converted: bool) -> None:
@@ -31,10 +36,20 @@ def _refuse_block_adapters(model: Any, names: Iterable[str], converted: bool) ->
     for name in names:
         in_block = (match := _IN_BLOCK.search(name)) and int(match[1]) in packed
         if not wrapped if _IN_EXPERTS.search(name) else in_block:
-            raise ValueError(
-                f"the adapter's {name} cannot be applied, as a MoE block takes adapters only on "
-                "its stacks of routed experts; merge it into the plain weights before quantizing"
-            )
+            raise ValueError(f"the adapter's {name} cannot be applied, {_WHY}")
+
+
+def refuse_packed_targets(config: Any, tensors: Iterable[str], packed: Collection[str]) -> None:
+    """peft would pass over these, and train nothing there. `tensors` are the plain model's."""
+    whole = tuple(getattr(config, "modules_to_save", None) or ())
+    named = tuple(f".{each}" for each in getattr(config, "target_parameters", None) or ())
+    prefixes = tuple(f"{name}." for name in packed)
+    for name in sorted(each for each in tensors if each.startswith(prefixes)):
+        modules = accumulate(name.split(".")[:-1], "{}.{}".format)
+        if any(each.endswith(whole) and f"{each}.".startswith(prefixes) for each in modules) or (
+            f".{name}".endswith(named) and not name.endswith("_proj")
+        ):
+            raise ValueError(f"peft cannot train {name}, {_WHY}")
 
 
 def _load_adapter_weights(

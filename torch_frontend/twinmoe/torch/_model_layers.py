@@ -53,6 +53,7 @@ class ModelBlock(ModelLayer, MoeBlock):
     """Its submodule `experts` is only for peft to find. `inputs`, if a list, collects them."""
 
     inputs: list[Tensor] | None = None
+    jitter_noise = 0.0  # as in Mixtral's block
 
     def __init__(self, block: Block[Tensor]) -> None:
         super().__init__(block)
@@ -63,6 +64,8 @@ class ModelBlock(ModelLayer, MoeBlock):
         self.experts.show(stacks, device)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.training and self.jitter_noise > 0:
+            x = x * torch.empty_like(x).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
         if self.inputs is not None:
             self.inputs.append(x)
         if self.stacks and not isinstance(wrapper := self._modules["experts"], ShowsStacks):

@@ -4,8 +4,7 @@
 # mypy: allow-untyped-calls
 
 import copy
-import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -17,14 +16,16 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from torch import Tensor, nn
 from twinmoe._checkpoints.files import Location
-from twinmoe._checkpoints.saving.model import PackedLayers, check_traits, list_traits
+from twinmoe._checkpoints.saving.model import READERS, PackedLayers, check_traits, list_traits
 from twinmoe._checkpoints.sources import check_finite
 from twinmoe._checkpoints.writing import check_destination, drafting, write_shards
 from twinmoe._host import Host
 from twinmoe._progress import ProgressBar
+from twinmoe._specs import check_choice
 from twinmoe._weights import Weight
 from twinmoe.torch._binding import call
 from twinmoe.torch._load import to_numpy
+from twinmoe.torch._model_guards import refuse_packed_targets
 from twinmoe.torch._model_layers import ModelLayer
 from twinmoe.torch._model_origin import Origin, Place
 
@@ -122,10 +123,9 @@ def _read_limit(max_shard_size: int | str) -> int:
     raise ValueError(f"max_shard_size must be bytes, or such as '5GB', not {max_shard_size!r}")
 
 
-def _save(model: Any, origin: Origin, folder: Path, limit: int) -> None:
+def _save(model: Any, origin: Origin, folder: Path, limit: int, readers: Collection[str]) -> None:
     layers, plain = _split_model(model, origin)
-    for misreading in layers.list_misreadings():
-        warnings.warn(f"twinmoe will read {folder} correctly, but {misreading}", stacklevel=3)
+    layers.check_readers(readers)
     matrices = (name for name, each in plain.items() if each.ndim == 2)
     ignored = [name.removesuffix(".weight") for name in matrices if name.endswith(".weight")]
     with (
@@ -149,6 +149,12 @@ def _extend(base: Any) -> Any:
     """A subclass: methods set on a model would be a cycle, which keeps its memory past `del`."""
 
     class Packed(base):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "peft_config" and (origin := vars(self).get("_origin")):
+                for config in value.values():
+                    refuse_packed_targets(config, origin.tensors, origin.places)
+            super().__setattr__(name, value)
+
         def num_parameters(self, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
             packed = 0 if only_trainable else vars(self).get("_packed_parameters", 0)
             return super().num_parameters(only_trainable, *args, **kwargs) + packed
@@ -159,9 +165,17 @@ def _extend(base: Any) -> Any:
             is_main_process: bool = True,
             *,
             max_shard_size: int | str = "5GB",
+            readers: Collection[str] = READERS,
             **options: Any,
         ) -> None:
-            """Writes a compressed-tensors checkpoint, or if one is loaded only the adapter."""
+            """Writes a compressed-tensors checkpoint, or if one is loaded only the adapter.
+
+            A model that one of `readers` is known to misread is refused.
+            """
+            if isinstance(readers, str) or not isinstance(readers, Collection):
+                raise TypeError(f"readers must be a list of names, not {type(readers).__name__}")
+            for reader in readers:
+                check_choice("each of readers", reader, READERS)
             if "_packed_parameters" not in vars(self) or self._hf_peft_config_loaded:
                 options["max_shard_size"] = max_shard_size
                 super().save_pretrained(save_directory, is_main_process, **options)
@@ -174,7 +188,7 @@ def _extend(base: Any) -> Any:
             limit = _read_limit(max_shard_size)
             if is_main_process:
                 folder = check_destination(save_directory, "save_directory", shared=True)
-                _save(self, self._origin, folder, limit)
+                _save(self, self._origin, folder, limit, readers)
 
     # transformers finds what it knows of a class by these.
     for name in "__module__", "__name__", "__qualname__":

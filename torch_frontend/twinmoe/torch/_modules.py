@@ -24,9 +24,11 @@ from twinmoe._weights import identity as _identity
 from twinmoe._weights import requantizing as _requantizing
 from twinmoe._weights import state as _state
 from twinmoe._weights.formats import ceil_div
+from twinmoe._weights.mixed import sign_again
 from twinmoe._weights.packing import Stored
 from twinmoe._weights.trees import by_name, map_arrays, map_named
 from twinmoe.torch import _tensor_parallel
+from twinmoe.torch._adapters import only_adapters_are_wanted
 from twinmoe.torch._arguments import check_tensor, spec_of
 from twinmoe.torch._binding import call
 from twinmoe.torch._group import Group, GroupName, eager_if
@@ -85,6 +87,10 @@ def loading_strictly() -> bool:
     while frame and frame.f_code is not torch.nn.Module.load_state_dict.__code__:
         frame = frame.f_back
     return bool(frame and frame.f_locals["strict"])
+
+
+def _is_refused(missing: list[str], unexpected: list[str], errors: list[str]) -> bool:
+    return bool(errors or ((missing or unexpected) and loading_strictly()))
 
 
 def _is_shard(tree: Any) -> bool:
@@ -184,6 +190,8 @@ class _PackedModule(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if only_adapters_are_wanted():  # unpacking a whole model could exhaust the host
+            return
         if self._is_meta():
             for name, (shape, dtype) in _state.describe_state(self._specs()).items():
                 like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
@@ -213,8 +221,7 @@ class _PackedModule(torch.nn.Module):
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
             state = self._read_state(state_dict, prefix)
-            refused = error_msgs or ((missing_keys or unexpected_keys) and loading_strictly())
-            if refused or not state:
+            if _is_refused(missing_keys, unexpected_keys, error_msgs) or not state:
                 return
             if self._is_meta() and (missing or not assign):
                 raise ValueError("a module on the meta device needs a whole state, and assign=True")
@@ -327,8 +334,7 @@ class MoeBlock(OnRanks, _PackedModule):
     @property
     def block(self) -> Block[Tensor]:
         """The module's own tensors, for the functions that take a block or its parts."""
-        block: Block[Tensor] = self._tree()
-        return block
+        return sign_again(FRONTEND.is_concrete, self._tree())
 
     @property
     def lora(self) -> Lora[Tensor] | None:
@@ -349,6 +355,36 @@ class MoeBlock(OnRanks, _PackedModule):
                 check_tensor(f"lora.{name}", tensor)
             self.adapters = torch.nn.ParameterDict(by_name(lora))
         self._lora_scale = None if lora is None else lora.scale
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, array in _state.describe_lora(self._lora_scale).items():
+            destination[prefix + name] = from_numpy(array)
+
+    def _expected_keys(self, state_dict: Mapping[str, Any], prefix: str) -> list[str]:
+        optional = (prefix + name for name in _state.describe_lora(self._lora_scale))
+        return [*super()._expected_keys(state_dict, prefix), *state_dict.keys() & optional]
+
+    def _read_state(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Host]:
+        """torch comes to the adapters only once the packed weights are written."""
+        _state.check_lora_scale(self._lora_scale, state_dict, prefix)
+        own = self._name_adapters(prefix)
+        given = {key for key in state_dict if key.startswith(f"{prefix}adapters.")}
+        if own and (odd := given ^ own.keys()) and loading_strictly():
+            raise ValueError(f"{min(odd)} is not in both the state and the module")
+        for key in given & own.keys():
+            if getattr(state_dict[key], "shape", None) != own[key].shape:
+                raise ValueError(f"{key} must be a tensor of shape {list(own[key].shape)}")
+        return super()._read_state(state_dict, prefix)
+
+    def _name_adapters(self, prefix: str) -> dict[str, Tensor]:
+        return {f"{prefix}adapters.{name}": each for name, each in by_name(self.lora).items()}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *others)
+        if _is_refused(*others[2:]):  # then the adapters are given their own values
+            own = self._name_adapters(prefix)
+            state_dict.update({key: own[key] for key in own.keys() & state_dict.keys()})
 
     def forward(
         self,
@@ -373,14 +409,16 @@ class MoeBlock(OnRanks, _PackedModule):
         if ids is not None:
             block, token_ids = REPLAYER.fix_block(rows, block, token_ids, ids)
         lora = self.lora if lora is None else lora
-        options = activations, batch_invariant, token_ids, _flatten("padding", padding, x), lora
+        padded = _flatten("padding", padding, x)
+        options = activations, batch_invariant, token_ids, padded, lora
         if self.tensor_group is None:
             return self._run(rows, block, *options).view_as(x)
         if lora is not None:
             raise ValueError("lora cannot go with a tensor_group")
         summing = _follow(self.tensor_group), batch_invariant
         rows, block = _tensor_parallel.enter(rows, block, *summing)
-        return _tensor_parallel.leave(self._run(rows, block, *options), *summing).view(x.shape)
+        y = self._run(rows, block, *options)
+        return _tensor_parallel.leave(y, rows, padded, *summing).view(x.shape)
 
     def _run(
         self,
@@ -429,12 +467,16 @@ class MoeBlock(OnRanks, _PackedModule):
 class Linear(_PackedModule):
     """`linear` as a module, for the quantized dense layers of `from_pretrained`."""
 
+    dense_activations: str | None = None
+
     def __init__(self, weight: Weight[Tensor]) -> None:
         super().__init__(weight)
         self.in_features, self.out_features = weight.in_features, weight.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _layer.linear(call, _rows(x), self._tree(), self.batch_invariant)
+        y = _layer.linear(
+            call, _rows(x), self._tree(), self.batch_invariant, self.dense_activations
+        )
         return y.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

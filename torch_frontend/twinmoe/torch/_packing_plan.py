@@ -49,6 +49,7 @@ class Pending(nn.Module):
         super().__init__()
         self.stored_name, self.stored, self._kind = stored_name, stored, kind
         self.stacks: Stacks | None = None
+        self.jitter_noise = 0.0
         self.register_buffer("marker", torch.empty(1), persistent=False)
 
     def load(self, advance: Callable[[int], None]) -> Any:
@@ -61,6 +62,8 @@ class Pending(nn.Module):
             load = _loading.load_layer if isinstance(stored, StoredLayer) else _loading.load_routed
             module = self._kind(load_to(device, load, stored, advance))
         module.stored_name = self.stored_name
+        if self.jitter_noise:
+            module.jitter_noise = self.jitter_noise
         if self.stacks:
             module.replace_stacks(self.stacks, device)
         return module
@@ -200,6 +203,7 @@ def place_pending(
         raise ValueError(f"{stored.tensors.origin}: the config gives the model no MoE layer")
     for name, pending in layers:
         pending.stacks = _describe_stacks(model.get_submodule(name))
+        pending.jitter_noise = getattr(model.get_submodule(name), "jitter_noise", 0.0)
         assert isinstance(pending.stored, StoredRouted)
         pending.stored = replace(pending.stored, experts=convert(pending.stored.experts))
     plain: dict[str, Any] = {}

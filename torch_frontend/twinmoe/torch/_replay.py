@@ -30,6 +30,9 @@ class Steering:
     recorded: list[Tensor] | None = None
     calls: int = 0
 
+    def __deepcopy__(self, memo: object) -> None:
+        """Nothing would end the steering of a copy of the model."""
+
     def choose(
         self,
         rows: Tensor,

@@ -13,6 +13,8 @@ from twinmoe.torch._agreement import all_gather
 from twinmoe.torch._group import GroupName
 from twinmoe.torch._load import to_numpy
 
+_COMPARED_SIGNS = 64
+
 
 def check_shards(block: Block[Tensor], group: GroupName) -> None:
     """All ranks call it, and all raise."""
@@ -68,6 +70,15 @@ def enter(
     return each(x), replace(block, router=router, shared_gate=shared_gate)
 
 
-def leave(y: Tensor, group: GroupName, in_order: bool) -> Tensor:
-    total: Tensor = _Leave.apply(y, group, in_order)  # type: ignore[no-untyped-call]
-    return total
+def leave(y: Tensor, x: Tensor, padding: Tensor | None, group: GroupName, in_order: bool) -> Tensor:
+    """A row is NaN on every rank if they had different tokens there.
+
+    Some of its signs travel with the sum, so nothing waits. A few may differ by rounding.
+    """
+    signs = (x[:, :_COMPARED_SIGNS] > 0).to(y.dtype)
+    summed: Tensor = _Leave.apply(torch.cat([y, signs], 1), group, in_order)  # type: ignore[no-untyped-call]
+    total, votes = summed[:, : y.shape[1]], summed[:, y.shape[1] :]
+    differs = (votes.detach() % group.size() != 0).sum(1) > signs.shape[1] // 8
+    if padding is not None:
+        differs &= ~padding
+    return total.masked_fill(differs[:, None], torch.nan)

@@ -20,6 +20,7 @@ from twinmoe._weights.trees import by_name
 
 Modules = Mapping[str, str]  # by projection, as in `Exporter.tensors`
 
+READERS = "transformers", "vllm"
 _INSTEAD = "save the model's state_dict() instead"
 _EXPERTS_TRAITS = (
     "num_experts",
@@ -161,10 +162,10 @@ class PackedLayers(Generic[Array]):
             self._model_type == "gpt_oss" and forms == {("mxfp4", ALL_EXPERTS)} and not self._named
         )
 
-    def list_misreadings(self) -> list[str]:
-        """What other readers would get wrong without raising."""
+    def check_readers(self, readers: Collection[str]) -> None:
+        """Refuses what any of them would get wrong without raising."""
         if self._is_native_gpt_oss():
-            return []
+            return
         routed = {scheme for scheme, _ in self._layers}
         raised = (part.pairs for part in self._parts if "gate" in part.pairs)
         known = {
@@ -181,7 +182,13 @@ class PackedLayers(Generic[Array]):
                 any(not np.array_equal(pairs["gate"], pairs["up"]) for pairs in raised)
             ),
         }
-        return [text for text, applies in known.items() if applies]
+        found = {text: text.split()[0].lower() for text, applies in known.items() if applies}
+        if reasons := [text for text, reader in found.items() if reader in readers]:
+            safe = [reader for reader in readers if reader not in found.values()]
+            raise ValueError(
+                f"the saved model would be misread: {'; '.join(reasons)}. twinmoe reads it "
+                f"correctly, and readers={safe} saves it"
+            )
 
     def describe(self, ignored: Collection[str]) -> dict[str, Any]:
         """The config's entry. transformers decodes all routed experts by its first group."""
