@@ -247,7 +247,8 @@ def test_what_would_not_load_is_not_saved(tmp_path, framework, format, value):
     weights[1][5, 3, 7] = value
     experts = backend.module.quantize_experts(*map(backend.put, weights), format)
     router = tm.Router(weight=backend.put(np.ones((8, 128), np.float32)), top_k=2)
-    message = r"would not load: model\.layers\.0\.mlp\.experts\.5\.up_proj\.weight"
+    first = "gate" if format == "nvfp4" else "up"  # with which up shares a scale
+    message = rf"would not load: model\.layers\.0\.mlp\.experts\.5\.{first}_proj\.weight"
     with pytest.raises(ValueError, match=message):
         backend.module.save_block(tm.Block(router=router, experts=experts), tmp_path / "a" / "b")
     assert list(tmp_path.iterdir()) == []

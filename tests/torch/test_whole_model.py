@@ -92,6 +92,13 @@ def test_code_that_was_compiled_before_is_steered_too(model):
     assert not torch.equal(compiled(x), before)
 
 
+def test_beams_cannot_be_recorded(model):
+    generate = partial(model.generate, TOKENS.to(model.device), num_beams=2, max_new_tokens=1)
+    assert generate().shape == (2, 9)
+    with pytest.raises(ValueError, match="beam search reorders"), tm.record_routing(model):
+        generate()
+
+
 def test_what_cannot_be_recorded_or_replayed(model, tmp_path):
     ids, want = torch.zeros(2, 8, 2, 2, dtype=torch.int64), logits(model)
     for bad, error, message in (

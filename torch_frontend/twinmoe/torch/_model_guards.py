@@ -52,6 +52,14 @@ def refuse_packed_targets(config: Any, tensors: Iterable[str], packed: Collectio
             raise ValueError(f"peft cannot train {name}, {_WHY}")
 
 
+def refuse_steered_beams(model: nn.Module) -> None:
+    if any(isinstance(each, MoeBlock) and each.steering for each in model.modules()):
+        raise ValueError(
+            "beam search reorders a batch's rows, which record_routing and replay_routing cannot "
+            "follow; record a call of the model on the finished beams"
+        )
+
+
 def _load_adapter_weights(
     model: Any, state_dict: Any, checkpoint_files: list[str], **options: Any
 ) -> Any:

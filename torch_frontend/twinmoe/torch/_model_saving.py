@@ -25,7 +25,7 @@ from twinmoe._specs import check_choice
 from twinmoe._weights import Weight
 from twinmoe.torch._binding import call
 from twinmoe.torch._load import to_numpy
-from twinmoe.torch._model_guards import refuse_packed_targets
+from twinmoe.torch._model_guards import refuse_packed_targets, refuse_steered_beams
 from twinmoe.torch._model_layers import ModelLayer
 from twinmoe.torch._model_origin import Origin, Place
 
@@ -154,6 +154,10 @@ def _extend(base: Any) -> Any:
                 for config in value.values():
                     refuse_packed_targets(config, origin.tensors, origin.places)
             super().__setattr__(name, value)
+
+        def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
+            refuse_steered_beams(self)
+            return super()._beam_search(*args, **kwargs)
 
         def num_parameters(self, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
             packed = 0 if only_trainable else vars(self).get("_packed_parameters", 0)
