@@ -8,8 +8,9 @@ namespace {
 // The factors of gate and up, and of down, whose names start with `prefix`.
 std::pair<Adapter, Adapter> read_adapters(const Call& call, const Name& prefix,
                                           const LayerProblem& problem) {
-  const auto factor = [&](std::initializer_list<Name> names, bool is_b, Channels channels) {
-    gemm::Factor made{{}, {}, Dtype::kBfloat16, is_b, channels, channels.width};
+  const auto factor = [&](std::initializer_list<Name> names, bool is_b, Channels channels,
+                          bool reordered = false) {
+    gemm::Factor made{{}, {}, Dtype::kBfloat16, is_b, channels, channels.width, reordered};
     int part = 0;
     for (const Name& name : names) {
       const Array array = call.optional_array(name, prefix);
@@ -24,10 +25,12 @@ std::pair<Adapter, Adapter> read_adapters(const Call& call, const Name& prefix,
   };
   const Channels hidden{problem.hidden()}, inner{problem.intermediate(), problem.down.order};
   const Channels raised{inner.width, inner.order, problem.up.paired};
-  const Adapter down{factor({"down_a"}, false, inner), factor({"down_b"}, true, hidden)};
+  const bool reordered = problem.down.reordered;
+  const Adapter down{factor({"down_a"}, false, inner, reordered), factor({"down_b"}, true, hidden)};
   if (!problem.activation.gated())
-    return {{factor({"up_a"}, false, hidden), factor({"up_b"}, true, raised)}, down};
-  return {{factor({"gate_a", "up_a"}, false, hidden), factor({"gate_b", "up_b"}, true, raised)},
+    return {{factor({"up_a"}, false, hidden), factor({"up_b"}, true, raised, reordered)}, down};
+  return {{factor({"gate_a", "up_a"}, false, hidden),
+           factor({"gate_b", "up_b"}, true, raised, reordered)},
           down};
 }
 

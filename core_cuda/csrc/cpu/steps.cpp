@@ -17,8 +17,6 @@ struct LoneThread {
   static float sum(float value) { return value; }
   static float max(float value) { return value; }
 
-  static void prefetch(Row, int) {}
-
   static void raise(int& shared, int value) {
     std::atomic_ref<int> largest(shared);
     int seen = largest;
@@ -49,6 +47,10 @@ struct Matrix {
       : Matrix(block.count, view.width, remainder,
                [&](int row) { return gemm::span_of(view, block, row); }) {}
 
+  Matrix(const gemm::Factor& factor, int expert)
+      : Matrix(factor.rows(), factor.columns(), false,
+               [&](int row) { return factor.span(expert, row); }) {}
+
   float* operator[](int64_t row) { return values.data() + row * stride; }
   Octet& octet(int row, int column) { return reinterpret_cast<Octet&>((*this)[row][column]); }
 
@@ -72,10 +74,20 @@ void for_each_block(const RowBlocks& blocks, int count, int64_t row_cost, auto b
   });
 }
 
-// The columns of one atom, in every panel, for a block's `inputs`.
+// A block's rows of input x factor.
+Matrix multiply(const RowView& input, RowBlock block, const gemm::Factor& factor, bool transposed,
+                bool remainder = false) {
+  Matrix left(input, block, remainder), right(factor, block.expert);
+  if (transposed) right = right.transposed();
+  Matrix sums(block.count, transposed ? factor.rows() : factor.columns());
+  sums.add_product(left, 0, right, input.width);
+  return sums;
+}
+
+// The columns of one atom, in every panel, for a block's `inputs`. `adapted` is LoRA's term.
 template <class Codec>
 TWINMOE_CPU_CLONES void multiply_atoms(const gemm::BackwardGemm& gemm, RowBlock block, int atom,
-                                       Matrix& inputs) {
+                                       Matrix& inputs, Matrix& adapted) {
   const PackedMatrix& matrix = gemm.matrix;
   Matrix sums(block.count, kAtom), weights(kAtom, kAtom);
   for (int first = 0; first < matrix.rows; first += kAtom) {
@@ -92,7 +104,7 @@ TWINMOE_CPU_CLONES void multiply_atoms(const gemm::BackwardGemm& gemm, RowBlock 
     const int column = atom * kAtom + column_at(position);
     for (int row = 0; column < matrix.columns && row < block.count; ++row)
       gemm.output[int64_t{block.first + row} * matrix.columns + column] =
-          narrow<Bfloat16>(sums[row][position]);
+          narrow<Bfloat16>(sums[row][position] + (adapted.rows ? adapted[row][column] : 0));
   }
 }
 
@@ -108,28 +120,36 @@ struct StepRunner {
     const PackedMatrix& matrix = gemm.matrix;
     const int64_t tasks = int64_t{gemm.blocks.count()} * matrix.atoms();
     parallel_for(tasks, kAtom * matrix.rows / 2, [&](int64_t begin, int64_t end) {
-      Matrix inputs(0, 0);
+      Matrix inputs(0, 0), adapted(0, 0);
       for (int64_t task = begin; task < end; ++task) {
         const RowBlock block = gemm.blocks[task / matrix.atoms()];
         const int atom = task % matrix.atoms();
-        if (task == begin || atom == 0) inputs = Matrix(gemm.input, block);
-        with_codec(matrix.format, matrix.codes.dtype,
-                   [&]<class Codec>(Codec) { multiply_atoms<Codec>(gemm, block, atom, inputs); });
+        if (task == begin || atom == 0) {
+          inputs = Matrix(gemm.input, block);
+          if (gemm.ranked.width) adapted = multiply(gemm.ranked, block, gemm.a, false);
+        }
+        with_codec(matrix.format, matrix.codes.dtype, [&]<class Codec>(Codec) {
+          multiply_atoms<Codec>(gemm, block, atom, inputs, adapted);
+        });
+      }
+    });
+  }
+
+  void operator()(const gemm::FactorCopy& copy) const {
+    parallel_for(copy.blocks.count(), copy.octets() * kOctet, [&](int64_t begin, int64_t end) {
+      for (int index = begin; index < end; ++index) {
+        const int expert = copy.blocks[index].expert,
+                  octets = copy.falls_to(index) ? copy.octets() : 0;
+        for (int octet = 0; octet < octets; ++octet) copy(expert, octet);
       }
     });
   }
 
   void operator()(const gemm::FactorProduct& product) const {
-    using enum gemm::FactorProduct::Remainder;
     const gemm::Factor& factor = product.factor;
     const int64_t cost = int64_t{factor.rows()} * factor.columns() / 8;
     for_each_block(product.blocks, product.blocks.count(), cost, [&](RowBlock block, int) {
-      Matrix left(product.input, block, product.remainder == kOfInput);
-      Matrix right(factor.rows(), factor.columns(), product.remainder == kOfFactor,
-                   [&](int row) { return factor.span(block.expert, row); });
-      if (product.transposed) right = right.transposed();
-      Matrix sums(block.count, product.output.width);
-      sums.add_product(left, 0, right, product.input.width);
+      Matrix sums = multiply(product.input, block, factor, product.transposed, product.remainder);
       for (int row = block.first; row < block.first + block.count; ++row) {
         for (int column = 0; column < product.output.width; column += kOctet) {
           const int64_t offset = product.output.offset(row) + column;
@@ -155,6 +175,35 @@ struct StepRunner {
           gradient.span(expert, row).store(column, sums.octet(row, column));
       }
     });
+  }
+
+  void operator()(const AdaptedRows& rows) const {
+    const SplitRows& source = rows.source;
+    const int64_t cost = int64_t{source.rows.width} * (2 + rows.b.rank() / 8);
+    for_each_block(rows.blocks, rows.blocks.count(), cost, [&](RowBlock block, int) {
+      Matrix terms = rows.b.rank() ? multiply(rows.ranked, block, rows.b, true) : Matrix(0, 0);
+      for (int row = block.first; row < block.first + block.count; ++row) {
+        const float weight = rows.row_weights ? rows.row_weights[row] : 1;
+        float dot = 0;
+        for (int channel = 0; channel < source.width; channel += kOctet) {
+          OctetPair values = source.load(source.rows[row], channel);
+          if (terms.rows) {
+            const OctetPair more =
+                source.load({{terms[row - block.first], Dtype::kFloat32}}, channel);
+            values[0] += more[0], values[1] += more[1];
+          }
+          if (rows.then == rows.kActivate) rows.inner[row].store(channel, rows.activate(values));
+          if (rows.then == rows.kDifferentiate) {
+            const Row inner = rows.inner[row];
+            const Octet inputs = rows.differentiate(values, inner.octet(channel), weight, dot);
+            if (rows.keeps_inputs) inner.store(channel, inputs);
+          }
+          if (rows.then != rows.kActivate) source.store(rows.target[row], channel, values);
+        }
+        rows.store_weight_gradient(row, dot);
+      }
+    });
+    if (rows.next.factor.rank()) (*this)(rows.next);
   }
 
   void operator()(const RowTasks& tasks) const {

@@ -7,8 +7,8 @@
 //   y = w a W_down^T + v B^T,            dx = dz W_up + du A,  du = s dz B
 //                     v = s w a A^T      dB = dy^T v, dA = dv^T w a;  dB = dz^T u, dA = du^T x
 //
-// Only z, u and v are saved, by slot, so that a framework may split or fold them with the tokens.
-// Everything else has the sorted rows' order.
+// Only u, v and z's first term are saved, by slot, so that a framework may split or fold them with
+// the tokens. Everything else has the sorted rows' order.
 #include <cfloat>
 
 #include "layer/training.h"
@@ -24,25 +24,23 @@ struct SortedLayer {
   Grouping grouping;
   RowBlocks blocks;
   int max_blocks;
+  Lora lora;  // loadable
   Steps steps{};
 
   RowView of_tokens(const void* data, int width) const {
     return {{data, layer.dtype}, width, grouping.row_tokens};
   }
 
-  Preactivations shaped_like_up(Values values, const int* places) const {
+  SplitRows saved() const {
     const PackedMatrix& up = layer.up;
-    return {{values, up.stack * up.rows, places},
+    return {{{layer.preactivations, layer.dtype}, up.stack * up.rows, grouping.row_slots},
             layer.intermediate(),
             layer.activation.gated(),
             up.paired};
   }
 
-  Preactivations saved() const {
-    return shaped_like_up({layer.preactivations, layer.dtype}, grouping.row_slots);
-  }
   RowView ranked(const Adapter& adapter) const {
-    return layer.lora.ranked_of(adapter, grouping.row_slots);
+    return lora.ranked_of(adapter, grouping.row_slots);
   }
 
   const float* weights_of(bool inputs) const {
@@ -51,23 +49,29 @@ struct SortedLayer {
 
   void for_each_row(const auto& task) { steps.add(RowTasks{blocks, max_blocks, task}); }
 
-  // By A going forward, and by B going back.
-  void to_rank(RowView input, const gemm::Factor& factor, RowView output,
-               const float* weights = nullptr) {
-    steps.add(FactorProduct{
-        blocks, max_blocks, input, factor, !factor.is_b, output, {}, layer.lora.scale, weights});
+  void copy_factors() {
+    const auto copy = [&](const gemm::Factor& given, const gemm::Factor& loadable) {
+      if (!given.loadable()) steps.add(gemm::FactorCopy{blocks, max_blocks, given, loadable});
+    };
+    copy(layer.lora.up.a, lora.up.a), copy(layer.lora.up.b, lora.up.b);
+    copy(layer.lora.down.a, lora.down.a), copy(layer.lora.down.b, lora.down.b);
   }
 
-  void add_from_rank(RowView input, const gemm::Factor& factor, RowView output) {
-    steps.add(
-        FactorProduct{blocks, max_blocks, input, factor, factor.is_b, output, output.values.data});
+  // By A going forward, and by B going back.
+  FactorProduct to_rank(RowView input, const gemm::Factor& factor, RowView output,
+                        const float* weights = nullptr) const {
+    return {blocks, max_blocks, input, factor, !factor.is_b, output, {}, lora.scale, weights};
+  }
+
+  AdaptedRows adapted(SplitRows source, const Adapter& adapter, AdaptedRows::Then then) const {
+    return {blocks, max_blocks, source, ranked(adapter), adapter.b, then, layer.activation};
   }
 };
 
 class Backward : SortedLayer {
  public:
   Backward(const LayerGradient& gradient, Scratch& scratch)
-      : SortedLayer{gradient.layer, {}, {}, 0}, gradient_(gradient), scratch_(scratch) {}
+      : SortedLayer{gradient.layer, {}, {}, 0, {}}, gradient_(gradient), scratch_(scratch) {}
 
   Steps list() {
     sort();
@@ -77,19 +81,27 @@ class Backward : SortedLayer {
     if (layer.dense()) {
       const int width = layer.up.stack * layer.up.rows;
       if (moves_result()) spare_ = take(layer.slots(), layer.hidden());
-      through_up(in_bfloat16(width), dx);
+      through_up(in_bfloat16(width), {}, dx);
       return steps;
     }
 
     spare_ = take(layer.slots(), std::max(layer.hidden(), layer.intermediate()));
-    const RowView dz = through_down();
+    lora = layer.lora.as_loadable(scratch_, layer.routing.experts);
+    copy_factors();
+    const RowView du = take(layer.slots(), lora.up.rank()), dz = through_down(du);
     RowView rows = dx;
     if (layer.routed) {
       const RowView own = moves_result() ? take(layer.slots(), layer.hidden()) : spare_;
       rows.values.data = own.values.data;
     }
-    through_up(dz, rows);
-    finish_inputs(dz, rows);
+    const RowView x = of_tokens(layer.x, layer.hidden());
+    const bool weighs_inputs = layer.weighted && layer.weight_inputs;  // and so du, further down
+    if (!weighs_inputs) differentiate_factor(du, x, gradient_.up_gradient.a);
+    through_up(dz, du, rows);
+    if (weighs_inputs) {
+      for_each_row(InputWeightsGradient{grouping.row_weights, x, rows, du, weights_gradient()});
+      differentiate_factor(du, x, gradient_.up_gradient.a);
+    }
     if (layer.routed) combine(rows);
     return steps;
   }
@@ -136,52 +148,51 @@ class Backward : SortedLayer {
     return copy;
   }
 
-  void multiply(const RowView& input, const PackedMatrix& matrix, const RowView& output) {
+  void multiply(const RowView& input, const PackedMatrix& matrix, const RowView& ranked,
+                const gemm::Factor& a, const RowView& output) {
     steps.add(gemm::BackwardGemm{matrix, blocks, max_blocks, input,
-                                 const_cast<Bfloat16*>(output.values.as<Bfloat16>())});
+                                 const_cast<Bfloat16*>(output.values.as<Bfloat16>()), ranked, a});
   }
 
   void differentiate_factor(const RowView& left, const RowView& right,
                             const gemm::Factor& gradient) {
+    if (!gradient.rank()) return;
     const RowBlocks each{nullptr, grouping.expert_rows, layer.slots(), {}};
     steps.add(gemm::FactorGradient{each, layer.routing.experts, left, right, gradient});
   }
 
   RowView weights_gradient() const { return {gradient_.weights_gradient, 1, grouping.row_slots}; }
 
-  // Gives dz. Act-order needs nothing here, as in the forward pass.
-  RowView through_down() {
-    const Adapter& lora = layer.lora.down;
+  // Gives dz, and fills `du`. Act-order needs nothing here, as in the forward pass.
+  RowView through_down(const RowView& du) {
     const RowView dy = in_bfloat16(layer.hidden()), da{spare_.values, layer.intermediate()};
     const RowView dz = take(layer.slots(), saved().rows.width),
-                  dv = take(layer.slots(), lora.rank());
-    multiply(dy, layer.down, da);
-    if (lora.rank()) to_rank(dy, lora.b, dv), add_from_rank(dv, lora.a, da);
+                  dv = take(layer.slots(), lora.down.rank());
+    AdaptedRows rows = adapted(saved(), lora.up, AdaptedRows::kDifferentiate);
+    rows.target = dz, rows.inner = da, rows.next = to_rank(dz, lora.up.b, du);
     // Without LoRA, the forward pass has marked what was clamped; see `Projection::to_save`.
-    for_each_row(
-        ActivationGradient{.activation = layer.activation,
-                           .cut_off = layer.lora.up.rank() ? layer.activation.limit : FLT_MAX,
-                           .saved = saved(),
-                           .target = shaped_like_up(dz.values, nullptr),
-                           .gradient = da,
-                           .keeps_inputs = lora.rank() > 0,
-                           .row_weights = weights_of(/*inputs=*/false),
-                           .weights_gradient = weights_gradient(),
-                           .dy = dy,
-                           .down = layer.down});
-    if (lora.rank()) {
-      differentiate_factor(dv, da, gradient_.down_gradient.a);
-      differentiate_factor(dy, ranked(lora), gradient_.down_gradient.b);
+    rows.cut_off = lora.up.rank() ? layer.activation.limit : FLT_MAX;
+    rows.keeps_inputs = lora.down.rank() > 0;
+    rows.row_weights = weights_of(/*inputs=*/false), rows.weights_gradient = weights_gradient();
+    if (layer.down.biased && layer.weighted && !layer.weight_inputs) {
+      scratch_.take(rows.bias_terms, layer.slots());
+      for_each_row(BiasTerm{dy, layer.down, rows.bias_terms});
     }
+    if (lora.down.rank()) steps.add(to_rank(dy, lora.down.b, dv));
+    multiply(dy, layer.down, dv, lora.down.a, da);
+    steps.add(rows);
+    differentiate_factor(dv, da, gradient_.down_gradient.a);
+    differentiate_factor(dz, ranked(lora.up), gradient_.up_gradient.b);
+    differentiate_factor(dy, ranked(lora.down), gradient_.down_gradient.b);
     return dz;
   }
 
   // Whether the last GEMM's result is not yet in the order and the dtype of x.
   bool moves_result() const { return layer.up.reordered || layer.dtype != Dtype::kBfloat16; }
 
-  void through_up(const RowView& dz, const RowView& target) {
+  void through_up(const RowView& dz, const RowView& du, const RowView& target) {
     PackedMatrix up = layer.up;
-    if (!moves_result()) return multiply(dz, up, target);
+    if (!moves_result()) return multiply(dz, up, du, lora.up.a, target);
     int* inverse;
     const int64_t entries =
         up.reordered ? int64_t{layer.routing.experts} * up.stack * up.columns : 0;
@@ -189,23 +200,12 @@ class Backward : SortedLayer {
     steps.add(ElementwiseProblem{entries, InvertOrder{up.order, unsigned(up.columns), inverse}});
     const RowView packed{spare_.values, up.columns};
     for (up.part = 0; up.part < up.stack; ++up.part) {
-      multiply(dz.columns(up.part * up.rows, up.rows), up, packed);
+      multiply(dz.columns(up.part * up.rows, up.rows), up, {}, {}, packed);
       for_each_row(MoveRow{packed, target, {up.columns, inverse}, up.part, up.stack});
     }
-  }
-
-  // Adds LoRA's share to each row's dx, and applies routing weights that multiply the inputs.
-  void finish_inputs(const RowView& dz, const RowView& dx) {
-    const Adapter& lora = layer.lora.up;
-    const RowView x = of_tokens(layer.x, layer.hidden()), du = take(layer.slots(), lora.rank());
-    if (lora.rank()) {
-      to_rank(dz, lora.b, du);
-      differentiate_factor(dz, ranked(lora), gradient_.up_gradient.b);
-      add_from_rank(du, lora.a, dx);
-    }
-    if (layer.weighted && layer.weight_inputs)
-      for_each_row(InputWeightsGradient{grouping.row_weights, x, dx, du, weights_gradient()});
-    if (lora.rank()) differentiate_factor(du, x, gradient_.up_gradient.a);
+    if (du.width)
+      steps.add(
+          FactorProduct{blocks, max_blocks, du, lora.up.a, false, target, target.values.data});
   }
 
   void combine(const RowView& rows) {
@@ -229,30 +229,33 @@ class Backward : SortedLayer {
 }  // namespace
 
 Steps adapt_up(const LayerProblem& problem, const Workspace& workspace, RowBlocks blocks) {
-  SortedLayer rows{problem, workspace.grouping, blocks, workspace.max_blocks};
-  const auto& [up, down, scale, ranked] = problem.lora;
+  SortedLayer rows{problem, workspace.grouping, blocks, workspace.max_blocks, workspace.lora};
+  const auto& [up, down, scale, ranked] = rows.lora;
   const RowView activated{{workspace.activated, problem.dtype}, problem.intermediate()};
-  if (up.rank()) {
-    // For act-order's copy of x, `row_tokens` has so far named the slots.
-    if (problem.routed && problem.up.reordered)
-      rows.steps.add(
-          SortRows{{problem.routing, problem.slots(), blocks.shape, rows.grouping, {}}, {}});
-    const RowView x = rows.of_tokens(problem.x, problem.hidden());
-    rows.to_rank(x, up.a, rows.ranked(up), rows.weights_of(/*inputs=*/true));
-    rows.add_from_rank(rows.ranked(up), up.b, rows.saved().rows);
-    rows.for_each_row(Activate{problem.activation, rows.saved(), activated});
-  }
-  if (down.rank())
-    rows.to_rank(activated, down.a, rows.ranked(down), rows.weights_of(/*inputs=*/false));
+  const FactorProduct to_down =
+      rows.to_rank(activated, down.a, rows.ranked(down), rows.weights_of(/*inputs=*/false));
+  rows.copy_factors();
+  if (!up.rank()) return rows.steps.add(to_down), rows.steps;
+  // For act-order's copy of x, `row_tokens` has so far named the slots.
+  if (problem.routed && problem.up.reordered)
+    rows.steps.add(
+        SortRows{{problem.routing, problem.slots(), blocks.shape, rows.grouping, {}}, {}});
+  const RowView x = rows.of_tokens(problem.x, problem.hidden());
+  rows.steps.add(rows.to_rank(x, up.a, rows.ranked(up), rows.weights_of(/*inputs=*/true)));
+  AdaptedRows activate = rows.adapted(rows.saved(), up, AdaptedRows::kActivate);
+  activate.inner = activated, activate.next = to_down;
+  rows.steps.add(activate);
   return rows.steps;
 }
 
 Steps adapt_down(const LayerProblem& problem, const Workspace& workspace, RowBlocks blocks) {
-  SortedLayer rows{problem, workspace.grouping, blocks, workspace.max_blocks};
-  const Adapter& down = problem.lora.down;
+  SortedLayer rows{problem, workspace.grouping, blocks, workspace.max_blocks, workspace.lora};
   const RowView outputs{{problem.routed ? workspace.slot_hidden : problem.y, problem.dtype},
                         problem.hidden()};
-  rows.add_from_rank(rows.ranked(down), down.b, outputs);
+  const SplitRows halves{outputs, outputs.width / 2, /*two=*/true, /*paired=*/false};
+  AdaptedRows add = rows.adapted(halves, rows.lora.down, AdaptedRows::kStore);
+  add.target = outputs;
+  rows.steps.add(add);
   return rows.steps;
 }
 

@@ -20,6 +20,15 @@ struct Lora {
 
   int rank() const { return up.rank() + down.rank(); }
 
+  // With room in `scratch` for the factors that need a `gemm::FactorCopy`.
+  Lora as_loadable(Scratch& scratch, int experts) const {
+    Lora loadable = *this;
+    for (gemm::Factor* factor :
+         {&loadable.up.a, &loadable.up.b, &loadable.down.a, &loadable.down.b})
+      *factor = factor->as_loadable(scratch, experts);
+    return loadable;
+  }
+
   RowView ranked_of(const Adapter& adapter, const int* row_slots) const {
     const RowView both{{ranked, Dtype::kBfloat16}, rank(), row_slots};
     return both.columns(&adapter == &up ? 0 : up.rank(), adapter.rank());

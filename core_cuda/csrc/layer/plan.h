@@ -31,7 +31,8 @@ using Launch =
                  gpu::ListBatchesLaunch, gpu::ReorderLaunch, gpu::ToFloat16Launch, gpu::RowsLaunch,
                  gpu::CombineLaunch, gpu::LogitsLaunch, gpu::StagedLogitsLaunch, gpu::TopKLaunch,
                  gpu::ElementwiseLaunch, gpu::QuantizeLaunch, gemm::BackwardLaunch,
-                 gemm::FactorProductLaunch, gemm::FactorGradientLaunch, gpu::RowTasksLaunch>;
+                 gemm::FactorCopyLaunch, gemm::FactorProductLaunch, gemm::FactorGradientLaunch,
+                 gpu::AdaptedRowsLaunch, gpu::RowTasksLaunch>;
 using Plan = std::vector<Launch>;
 
 Plan plan(const LayerProblem& problem, const gpu::Device& device);

@@ -1,4 +1,4 @@
-// The launches of training and LoRA. Each waits for all of the one before.
+// The launches of training and LoRA. Each waits for all of the one before, unless it runs `beside`.
 #include "layer/plan_parts.h"
 
 namespace twinmoe::layer {
@@ -59,10 +59,19 @@ struct StepPlanner {
     launches.push_back(gemm::BackwardLaunch{config, gemm, wgmma});
   }
 
+  void operator()(const gemm::FactorCopy& copy) const {
+    if (copy.max_blocks == 0) return;
+    using Copy = gemm::FactorCopyLaunch;
+    const gpu::Grid grid{copy.max_blocks,
+                         std::min(ceil_div(copy.octets(), 4 * Copy::kThreads), device.sms)};
+    launches.push_back(Copy{{grid, Copy::kThreads}, copy, follows<Copy>()});
+  }
+
   void operator()(const gemm::FactorProduct& product) const {
     if (product.max_blocks == 0) return;
-    const bool to_rank = product.output.width <= gemm::kToRank.n * 2;
-    const gemm::PlainTile tile = to_rank ? gemm::kToRank : gemm::kFromRank;
+    const bool to_rank =
+        product.transposed != product.factor.is_b && product.output.width <= gemm::kToRank.n * 2;
+    const gemm::PlainTile tile = to_rank ? gemm::kToRank : gemm::kWide;
     const gpu::Grid grid{product.max_blocks * ceil_div(product.output.width, tile.n),
                          count_turns(product.blocks, product.max_blocks, tile.m)};
     const int stages = std::min(ceil_div(product.input.width, tile.k), tile.kStages);
@@ -71,11 +80,33 @@ struct StepPlanner {
 
   void operator()(const gemm::FactorGradient& problem) const {
     if (problem.experts == 0) return;
+    using Gradient = gemm::FactorGradientLaunch;
     const gemm::Factor& factor = problem.gradient;
     const gemm::PlainTile tile = factor.is_b ? gemm::kGradientOfB : gemm::kGradientOfA;
-    const gpu::Grid grid{ceil_div(factor.columns(), tile.n), ceil_div(factor.rows(), tile.m),
-                         problem.experts};
-    launches.push_back(gemm::FactorGradientLaunch{configure(grid, tile, tile.kStages), problem});
+    const int tiles = ceil_div(factor.columns(), tile.n) * ceil_div(factor.rows(), tile.m);
+    // Several experts gather each token, whose columns then stay in L2 for all of them.
+    const bool experts_first = (factor.is_b ? problem.left : problem.right).places;
+    const gpu::Grid grid =
+        experts_first ? gpu::Grid{problem.experts, tiles} : gpu::Grid{tiles, problem.experts};
+    launches.push_back(
+        Gradient{configure(grid, tile, tile.kStages), problem, follows<Gradient>(), experts_first});
+  }
+
+  void operator()(const AdaptedRows& rows) const {
+    if (rows.max_blocks == 0) return;
+    using Adapted = gpu::AdaptedRowsLaunch;
+    const int turns = count_turns(rows.blocks, rows.max_blocks, Adapted::kRows);
+    gpu::Grid grid{rows.max_blocks * turns};
+    if (rows.then == AdaptedRows::kStore) {  // which sums nothing along a row
+      grid.y = std::min(ceil_div(rows.source.width, Adapted::kChannels),
+                        ceil_div(6 * device.sms, grid.x));
+    }
+    const gemm::Factor& factor = rows.next.factor;
+    const int most = factor.is_b ? Adapted::kRanks / 2 : Adapted::kRanks;
+    const bool with_next = factor.rank() && std::max(factor.ranks[0], factor.ranks[1]) <= most;
+    launches.push_back(
+        Adapted{{grid, Adapted::kThreads, Adapted::kSharedBytes}, rows, turns, with_next});
+    if (factor.rank() && !with_next) (*this)(rows.next);
   }
 
   void operator()(const RowTasks& tasks) const {
@@ -87,6 +118,11 @@ struct StepPlanner {
 
   void operator()(const auto& other) const {
     for (const Launch& launch : plan(other, device)) launches.push_back(launch);
+  }
+
+  template <class Kind>
+  bool follows() const {
+    return !launches.empty() && std::holds_alternative<Kind>(launches.back());
   }
 
   static gpu::LaunchConfig configure(gpu::Grid grid, gemm::PlainTile tile, int stages) {

@@ -27,19 +27,29 @@ void sum_over_tokens(int tokens, const RowView& left, const RowView& right, int 
 }  // namespace
 
 Steps backward(const RouteGradient& gradient, Scratch& scratch) {
-  using enum gemm::FactorProduct::Remainder;
   const RouteProblem& router = gradient.router;
   const int tokens = router.tokens, hidden = router.hidden,
             padded = round_up(router.experts, kOctet);
   const BlockShape shape{gemm::kToRank.m, 1};
   const RowBlocks blocks{nullptr, nullptr, tokens, shape};
   const RowView x{router.x, hidden};
-  const gemm::Factor weight = as_factor(router.weight, router.experts, hidden);
+  Steps steps;
+  const auto load_weight = [&](bool remainder) {
+    const gemm::Factor given = as_factor(router.weight, router.experts, hidden);
+    const gemm::Factor loadable = given.as_loadable(scratch, 1);
+    if (!given.loadable())
+      steps.add(gemm::FactorCopy{{nullptr, nullptr, 1, shape}, 1, given, loadable, remainder});
+    return loadable;
+  };
+  const gemm::Factor weight = load_weight(/*remainder=*/false);
 
   // Scores are too sensitive for operands rounded to bfloat16, so what that drops has terms too.
-  std::vector terms{kNone};
-  if (router.x.dtype != Dtype::kBfloat16) terms.push_back(kOfInput);
-  if (router.weight.dtype != Dtype::kBfloat16) terms.push_back(kOfFactor);
+  const gemm::FactorProduct product{blocks, shape.count(tokens), x,
+                                    weight, /*transposed=*/true, {}};
+  std::vector terms{product};
+  if (router.x.dtype != Dtype::kBfloat16) terms.emplace_back(product).remainder = true;
+  if (router.weight.dtype != Dtype::kBfloat16)
+    terms.emplace_back(product).factor = load_weight(/*remainder=*/true);
   RowView logits{{nullptr, Dtype::kFloat32}, int(terms.size()) * padded};
   RowView rows{{nullptr, Dtype::kBfloat16}, 2 * padded + kOctet};
   for (RowView* array : {&logits, &rows}) {
@@ -48,11 +58,9 @@ Steps backward(const RouteGradient& gradient, Scratch& scratch) {
     array->values.data = data;
   }
 
-  Steps steps;
-  gemm::FactorProduct product{blocks, shape.count(tokens), x, weight, /*transposed=*/true, {}};
   for (int term = 0; term < int(terms.size()); ++term) {
-    product.output = logits.columns(term * padded, padded), product.remainder = terms[term];
-    steps.add(product);
+    terms[term].output = logits.columns(term * padded, padded);
+    steps.add(terms[term]);
   }
   steps.for_each_row(
       tokens, LogitsGradient{router, gradient.weights_gradient, logits, int(terms.size()), rows});

@@ -25,10 +25,6 @@ struct Warp {
     return value;
   }
 
-  __device__ void prefetch(Row row, int count) const {
-    if (lane == 0) ptx::tma_prefetch(row.data, 2 * count);
-  }
-
   static __device__ void raise(int& shared, int value) { atomicMax(&shared, value); }
 };
 

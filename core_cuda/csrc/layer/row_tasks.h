@@ -1,13 +1,12 @@
 // The work between the GEMMs of training and LoRA, one row at a time, on the CPU and the GPU alike.
 //
 // A task is called with a team, the row's expert and the row's number. A team is a warp, or on the
-// CPU one thread. It has `lane` and `kSize`, the reductions `sum` and `max`, `raise`, which is an
-// atomic maximum, and `prefetch` for 16-bit values that it will read a few at a time.
+// CPU one thread. It has `lane` and `kSize`, the reductions `sum` and `max`, and `raise`, which is
+// an atomic maximum.
 #pragma once
 
 #include <variant>
 
-#include "formats/activation_gradient.h"
 #include "formats/packed.h"
 #include "router/gradient.h"
 #include "tokens/batches.h"
@@ -47,130 +46,16 @@ TWINMOE_SHARED float dot(Team team, Row left, Row right, int width) {
   return team.sum(sum);
 }
 
-// An expert's values before the activation, or their gradient, in the order of the packed rows.
-struct Preactivations {
-  RowView rows;
-  int width;  // of gate or up
-  bool gated, paired;
-
-  // Without a gate, `gates` are up's too.
-  TWINMOE_SHARED void load(Row row, int column, Octet& gates, Octet& ups) const {
-    const HalfOctet first = row.words(paired ? 2 * column : column);
-    const HalfOctet second = row.words(second_octet(column));
-    gates = widen(first, row.dtype), ups = widen(second, row.dtype);
-    if (!paired) return;
-    const Octet low = gates, high = ups;
-    TWINMOE_UNROLL
-    for (int i = 0; i < kOctet; ++i) {
-      const Octet& half = i < kOctet / 2 ? low : high;
-      gates[i] = half[2 * i % kOctet], ups[i] = half[2 * i % kOctet + 1];
-    }
-  }
-
-  TWINMOE_SHARED void store(Row row, int column, const Octet& gates, const Octet& ups) const {
-    Octet first = gates, second = ups;
-    if (paired) {
-      TWINMOE_UNROLL
-      for (int i = 0; i < kOctet; ++i) {
-        first[i] = i % 2 ? ups[i / 2] : gates[i / 2];
-        second[i] = i % 2 ? ups[(kOctet + i) / 2] : gates[(kOctet + i) / 2];
-      }
-    }
-    if (gated) row.store(paired ? 2 * column : column, first);
-    row.store(second_octet(column), second);
-  }
-
- private:
-  TWINMOE_SHARED int second_octet(int column) const {
-    return paired ? 2 * column + kOctet : gated ? width + column : column;
-  }
-};
-
-// For LoRA, which adds to the GEMM's values before they are activated.
-struct Activate {
-  Activation activation;
-  Preactivations source;
-  RowView target;
-
-  template <class Team>
-  TWINMOE_SHARED void operator()(Team team, int, int row) const {
-    const Row from = source.rows[row], to = target[row];
-    team.prefetch(from, source.rows.width);
-    for_each_octet(team, source.width, [&](int column) {
-      Octet gates, ups;
-      source.load(from, column, gates, ups);
-      TWINMOE_UNROLL
-      for (int i = 0; i < kOctet; ++i)
-        ups[i] = source.gated ? activation.apply_gate(gates[i], ups[i]) : Activation::relu2(ups[i]);
-      to.store(column, ups);
-    });
-  }
-};
-
-// Takes the gradient of down's inputs, still without the routing weight, back through the
-// activation. The weight's own gradient is dy . (a W^T + bias) = (dy W) . a + dy . bias, so down's
-// output need not have been kept.
-struct ActivationGradient {
-  Activation activation;
-  float cut_off;  // see `differentiate`
-  Preactivations saved, target;
-  RowView gradient;
-  bool keeps_inputs;         // overwrites `gradient` with down's weighted inputs, for LoRA
-  const float* row_weights;  // null unless they multiply the outputs
-  RowView weights_gradient, dy;
+// What down's bias adds to the gradient of a routing weight; see `AdaptedRows`.
+struct BiasTerm {
+  RowView dy;
   PackedMatrix down;
+  float* terms;
 
   template <class Team>
   TWINMOE_SHARED void operator()(Team team, int expert, int row) const {
-    const Row from = saved.rows[row], given = gradient[row], to = target.rows[row];
-    team.prefetch(from, saved.rows.width), team.prefetch(given, gradient.width);
-    const float weight = row_weights ? row_weights[row] : 1;
-    float sum = 0;
-    for_each_octet(team, saved.width, [&](int column) {
-      const HalfOctet words = given.words(column);
-      Octet gates, ups, inputs;
-      saved.load(from, column, gates, ups);
-      const Octet outer = widen(words, Dtype::kBfloat16);
-      const auto apply = [&](auto function) {
-        TWINMOE_UNROLL
-        for (int i = 0; i < kOctet; ++i) {
-          const Activated inner = function(gates[i], ups[i]);
-          sum = fmaf(outer[i], inner.value, sum);
-          inputs[i] = weight * inner.value;
-          gates[i] = weight * outer[i] * inner.by_gate, ups[i] = weight * outer[i] * inner.by_up;
-        }
-      };
-      with_derivative(apply);
-      target.store(to, column, gates, ups);
-      if (keeps_inputs) given.store(column, inputs);
-    });
-    if (!row_weights) return;
-    sum = team.sum(sum);
-    if (down.biased)
-      sum += dot(team, dy[row], Row{down.bias}.from(down.bias_index(expert, 0)), dy.width);
-    if (team.lane == 0) weights_gradient[row].store(0, sum);
-  }
-
- private:
-  template <class Body>
-  TWINMOE_SHARED void with_derivative(Body body) const {
-    using enum Activation::Kind;
-    if (activation.kind == kSigmoid) {
-      body([&](float gate, float up) {
-        return differentiate<kSigmoid>(activation, gate, up, cut_off);
-      });
-    } else if (activation.kind == kGelu) {
-      body([&](float gate, float up) {
-        return differentiate<kGelu>(activation, gate, up, cut_off);
-      });
-    } else if (activation.kind == kSitu) {
-      body([&](float gate, float up) {
-        return differentiate<kSitu>(activation, gate, up, cut_off);
-      });
-    } else {
-      body(
-          [](float, float up) { return Activated{Activation::relu2(up), 0, up < 0 ? 0 : 2 * up}; });
-    }
+    const float sum = dot(team, dy[row], Row{down.bias}.from(down.bias_index(expert, 0)), dy.width);
+    if (team.lane == 0) terms[row] = sum;
   }
 };
 
@@ -217,11 +102,7 @@ struct MoveRow {
       } else {
         values = from.octet(column);
       }
-      if (part > 0) {
-        const Octet earlier = to.octet(column);
-        TWINMOE_UNROLL
-        for (int i = 0; i < kOctet; ++i) values[i] += earlier[i];
-      }
+      if (part > 0) values += to.octet(column);
       to.store(column, values);
     });
   }
@@ -325,8 +206,8 @@ struct SumReaders : TokenSumGradient {
 struct RowTasks {
   RowBlocks blocks;
   int max_blocks;
-  std::variant<Activate, ActivationGradient, InputWeightsGradient, MoveRow, ClearRow, SumParts,
-               FindReaders, SumReaders, LogitsGradient>
+  std::variant<BiasTerm, InputWeightsGradient, MoveRow, ClearRow, SumParts, FindReaders, SumReaders,
+               LogitsGradient>
       task;
 };
 

@@ -8,6 +8,7 @@
 #include "formats/elementwise.h"
 #include "gemm/backward/problem.h"
 #include "gemm/plain/problem.h"
+#include "layer/adapted_rows.h"
 #include "layer/row_tasks.h"
 #include "tokens/launches.h"
 
@@ -19,8 +20,9 @@ struct SortRows {
   Batches batches;
 };
 
-using Step = std::variant<SortRows, gemm::BackwardGemm, gemm::FactorProduct, gemm::FactorGradient,
-                          RowTasks, TokenSum, ElementwiseProblem>;
+using Step =
+    std::variant<SortRows, gemm::BackwardGemm, gemm::FactorCopy, gemm::FactorProduct,
+                 gemm::FactorGradient, AdaptedRows, RowTasks, TokenSum, ElementwiseProblem>;
 
 struct Steps {
   std::vector<Step> list;

@@ -16,6 +16,7 @@
 //   activated        [rows][intermediate]            up GEMM               down GEMM
 //   slot_hidden      [1 or 2][rows][hidden]          a sorted copy of x    up GEMM
 //                                                    then down GEMM        combine
+//   lora             factors that are not loadable   their copies          LoRA's products
 //
 // There is room for a row for every slot; see tokens/grouping.h.
 #pragma once
@@ -47,6 +48,7 @@ struct Workspace : Scratch {
   uint16_t* quantized_x;
   uint16_t* activated;
   uint16_t* slot_hidden;
+  Lora lora;
 
   Workspace(const LayerProblem& problem, bool has_wgmma)
       : Scratch{problem.scratch}, tiling(choose_tiling(problem, has_wgmma)) {
@@ -97,6 +99,7 @@ struct Workspace : Scratch {
     take(activated, rows * problem.intermediate());
     const int copies = tiling.gate_beside_up ? 2 : problem.routed || problem.up.reordered;
     take(slot_hidden, copies * rows * problem.hidden());
+    if (problem.lora.rank()) lora = problem.lora.as_loadable(*this, problem.routing.experts);
   }
 
   // The FP8 kernel counts its tickets there.

@@ -10,6 +10,11 @@ constexpr int kOctet = 8;  // the values in one access
 using Octet = Vector<float, kOctet>;
 using HalfOctet = Vector<uint32_t, kOctet / 2>;
 
+TWINMOE_SHARED void operator+=(Octet& sums, const Octet& values) {
+  TWINMOE_UNROLL
+  for (int i = 0; i < kOctet; ++i) sums[i] += values[i];
+}
+
 TWINMOE_SHARED Octet widen(const HalfOctet& words, Dtype dtype) {
   Octet values;
   if (dtype == Dtype::kBfloat16) {

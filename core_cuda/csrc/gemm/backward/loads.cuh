@@ -117,4 +117,28 @@ class Loader {
   unsigned rows_[kPasses];
 };
 
+// Fills the stage for LoRA's 16 ranks from `first` on.
+template <Geometry G>
+__device__ __forceinline__ void load_ranks(const BackwardGemm& gemm, RowBlock block, int tile,
+                                           int first, unsigned thread, char* stage) {
+  constexpr int kThreads = G.kLoadingThreads, kOctets = G.columns() / kOctet;
+  static_assert(kMmaK * kOctets * 16 <= G.scales() - G.codes());
+  const int column = first + thread % 2 * kOctet;
+#pragma unroll 1
+  for (unsigned token = thread / 2; token < block.count; token += kThreads / 2) {
+    const uint64_t row = uint64_t{block.first + token} * unsigned(gemm.ranked.stride);
+    ptx::cp_async_zfill_if(true, stage + token * G.kRowBytes + (thread % 2 ^ token % 8) * 16,
+                           gemm.ranked.values.as<Bfloat16>() + row + column,
+                           column < gemm.ranked.width);
+  }
+  const unsigned octet = thread % kOctets;
+#pragma unroll 1
+  for (unsigned rank = thread / kOctets; rank < kMmaK; rank += kThreads / kOctets) {
+    const char* const source =
+        gemm.a.find<false>(block.expert, first + rank, (tile * kOctets + octet) * kOctet);
+    ptx::cp_async_zfill_if(true, stage + G.codes() + (rank * kOctets + (octet ^ rank % 8)) * 16,
+                           source, source);
+  }
+}
+
 }  // namespace twinmoe::gemm::backward

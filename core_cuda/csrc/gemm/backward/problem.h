@@ -7,19 +7,20 @@
 
 #include "common/device.h"
 #include "formats/packed.h"
-#include "tokens/grouping.h"
-#include "tokens/row_view.h"
+#include "gemm/plain/problem.h"
 
 namespace twinmoe::gemm {
 
-// output = input x matrix, for each block of one expert's rows. Both are bfloat16, and in the order
-// of the packed rows and columns.
+// output = input x matrix + ranked x a, for each block of one expert's rows. All rows are bfloat16,
+// and in the order of the packed rows and columns.
 struct BackwardGemm {
   PackedMatrix matrix;
   RowBlocks blocks;
   int max_blocks;
   RowView input;
   Bfloat16* output;
+  RowView ranked;  // LoRA's, without places; it may have no columns
+  Factor a;
 };
 
 namespace backward {
@@ -31,6 +32,9 @@ namespace backward {
 //   codes()    the atoms, swizzled by `swizzle`
 //   scales()   their lines of scales
 //   zeros()    and of zero points
+//
+// After the last panel come LoRA's stages, each with 16 ranks: `ranked` in place of the inputs, and
+// at codes() A's rows, swizzled in the same way.
 struct Geometry {
   static constexpr int kLoadingThreads = 128;
   static constexpr int kRowBytes = 2 * kAtom;

@@ -30,30 +30,31 @@ __global__ void __launch_bounds__(Geometry::kLoadingThreads, 2)
   const auto stage_of = [&](unsigned panel) {
     return ptx::shared_memory() + panel % kStages * G.stage_bytes();
   };
-  const int panels = gemm.matrix.panels();
+  const int panels = gemm.matrix.panels(), steps = panels + ceil_div(gemm.ranked.width, kMmaK);
 #pragma unroll 1
-  for (int next = 0; next < panels + kStages - 1; ++next) {
+  for (int next = 0; next < steps + kStages - 1; ++next) {
     ptx::cp_async_wait<kStages - 2>();
     __syncthreads();
-    if (next < panels) loader.load(stage_of(next));
+    if (next < panels) {
+      loader.load(stage_of(next));
+    } else if (next < steps) {
+      load_ranks<G>(gemm, block, tile, (next - panels) * kMmaK, threadIdx.x, stage_of(next));
+    }
     ptx::cp_async_commit();
-    if (next < kStages - 1) continue;
-    const char* const stage = stage_of(next + 1);
+    const int step = next - (kStages - 1);
+    if (step < 0) continue;
+    const char* const stage = stage_of(step);
+    if (step >= panels) {
+      own.add_ranks(stage, block.count, acc);
+      continue;
+    }
 #pragma unroll
     for (int frag_k = 0; frag_k < kFragsK; ++frag_k) {
       Fragments weights;
       own.dequantize(own.read(stage, frag_k), weights);
-#pragma unroll
-      for (int first = 0; first < G.tokens; first += 2 * kMmaN) {
-        if (first >= block.count) break;
-        uint32_t inputs[4];
-        const int token = first + lane / 16 * kMmaN + lane % 8, vector = 2 * frag_k + lane / 8 % 2;
-        ptx::ldmatrix(inputs, stage + token * G.kRowBytes + (vector ^ lane % 8) * 16);
-#pragma unroll
-        for (int i = 0; i < 2 * kFragsM; ++i)
-          multiply<Bfloat16>(acc[first / kMmaN + i / 2][i % 2], weights[i % 2], inputs + i / 2 * 2);
-      }
+      own.multiply(weights, stage, frag_k, block.count, acc);
     }
+    if (step == panels - 1) own.scale(acc, block.count);
   }
   own.store(acc, block, tile);
 }

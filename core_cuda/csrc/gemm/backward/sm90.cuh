@@ -69,20 +69,34 @@ class Sm90Pipeline {
   }
 
   __device__ __forceinline__ void produce(RowBlock block, int tile) {
-    Loader<Codec, G> loader(gemm_, block, tile, threadIdx.x - kConsumerThreads);
-#pragma unroll 1
-    for (int panel = 0; panel < gemm_.matrix.panels(); ++panel) {
+    const unsigned thread = threadIdx.x - kConsumerThreads;
+    const auto fill = [&](auto load) {
       ptx::wait(empty(stage_), phase_ ^ 1);  // which passes at once for a stage not yet used
-      loader.load(stage());
+      load();
       ptx::cp_async_arrive(full(stage_));
       advance();
-    }
+    };
+    Loader<Codec, G> loader(gemm_, block, tile, thread);
+#pragma unroll 1
+    for (int panel = 0; panel < gemm_.matrix.panels(); ++panel) fill([&] { loader.load(stage()); });
+#pragma unroll 1
+    for (int rank = 0; rank < gemm_.ranked.width; rank += kMmaK)
+      fill([&] { load_ranks<G>(gemm_, block, tile, rank, ptx::fresh(thread), stage()); });
   }
 
   __device__ __forceinline__ void consume(int warp, RowBlock block, int tile) {
     const Own own(gemm_, warp, ptx::read_lane(), block.expert);
     typename Own::Acc acc = {};
     multiply_narrowest<G.tokens>(own, block.count, acc);
+    own.scale(acc, block.count);
+#pragma unroll 1
+    for (int rank = 0; rank < gemm_.ranked.width; rank += kMmaK) {
+      ptx::wait(full(stage_), phase_);
+      own.add_ranks(stage(), block.count, acc);
+      __syncwarp();
+      if (ptx::elect_one()) ptx::arrive(empty(stage_));
+      advance();
+    }
     own.store(acc, block, tile);
   }
 

@@ -87,6 +87,54 @@ class WarpTile {
     }
   }
 
+  // With mma.sync, for the stage's first `count` tokens.
+  __device__ __forceinline__ void multiply(const Fragments& weights, const char* stage, int frag_k,
+                                           int count, Acc& acc) const {
+    const unsigned token = lane_ / 16 * kMmaN + lane_ % 8, vector = 2 * frag_k + lane_ / 8 % 2;
+    const char* const own = stage + token * G.kRowBytes + (vector ^ lane_ % 8) * 16;
+#pragma unroll
+    for (int first = 0; first < G.tokens; first += 2 * kMmaN) {
+      if (first >= count) break;
+      uint32_t inputs[4];
+      ptx::ldmatrix(inputs, own + first * G.kRowBytes);
+#pragma unroll
+      for (int i = 0; i < 2 * kFragsM; ++i)
+        twinmoe::multiply<Bfloat16>(acc[first / kMmaN + i / 2][i % 2], weights[i % 2],
+                                    inputs + i / 2 * 2);
+    }
+  }
+
+  // Applies what dequantizing has left out, after the last panel.
+  __device__ __forceinline__ void scale(Acc& acc, int count) const {
+    if constexpr (kShortfall<Bfloat16, Codec> != 0 || std::is_same_v<Codec, Nvfp4>) {
+#pragma unroll
+      for (int i = 0; i < G.tokens / kMmaN * kFragsM; ++i) {
+        if (i % (4 * kFragsM) == 0 && i / kFragsM * kMmaN >= count) break;
+#pragma unroll
+        for (float& sum : acc[i / kFragsM][i % kFragsM].values) sum *= unit_;
+      }
+    }
+  }
+
+  // For one of LoRA's stages.
+  __device__ __forceinline__ void add_ranks(const char* stage, int count, Acc& acc) const {
+    Fragments fragments;
+#pragma unroll
+    for (int i = 0; i < 2 * kFragsM; ++i) {
+      const int frag_m = i / 2, half = i % 2;
+      const auto read = [&](unsigned rank) {
+        const unsigned octet = (column_ / kOctet + frag_m) ^ rank % 8;
+        return *reinterpret_cast<const uint32_t*>(
+            stage + G.codes() + 2 * (rank * G.columns() + octet * kOctet + column_ % kOctet));
+      };
+      const uint32_t even = read(half * 8 + lane_ % 4 * 2),
+                     odd = read(half * 8 + lane_ % 4 * 2 + 1);
+      fragments[frag_m].words[2 * half] = __byte_perm(even, odd, 0x5410);
+      fragments[frag_m].words[2 * half + 1] = __byte_perm(even, odd, 0x7632);
+    }
+    multiply(fragments, stage, 0, count, acc);
+  }
+
   // Lanes with neighbouring columns trade a pair, so that each stores four consecutive outputs and
   // the warp whole sectors.
   __device__ __forceinline__ void store(const Acc& acc, RowBlock block, int tile) const {
@@ -103,7 +151,7 @@ class WarpTile {
 #pragma unroll
       for (int frag_m = 0; frag_m < kFragsM; ++frag_m) {
         const AccFragment& sums = acc[i / 2][frag_m];
-        pairs[frag_m] = narrow_pair<Bfloat16>(sums.at(0, i % 2) * unit_, sums.at(1, i % 2) * unit_);
+        pairs[frag_m] = narrow_pair<Bfloat16>(sums.at(0, i % 2), sums.at(1, i % 2));
       }
       const uint32_t traded = __shfl_xor_sync(kWholeWarp, odd ? pairs[0] : pairs[1], 4);
       const uint32_t words[] = {odd ? traded : pairs[0], odd ? pairs[1] : traded};
@@ -158,7 +206,7 @@ class WarpTile {
     }
   }
 
-  // The gate's and up's global scales alternate along K. The larger goes to the epilogue, and their
+  // The gate's and up's global scales alternate along K. The larger goes to `scale`, and their
   // ratios to it into the scales: in two terms, as one would err the same way for the whole matrix.
   __device__ __forceinline__ void divide_global_scales(int expert) {
     const float even = gemm_.matrix.apply_global_scale(1, expert, 0);

@@ -11,119 +11,54 @@ namespace {
 constexpr int kThreads = PlainTile::kThreads, kStages = PlainTile::kStages;
 constexpr int kPadding = PlainTile::kPadding;
 
-// An operand has two ways to a thread's octets. `span` serves any row. For whole octets, `find`
-// gives the addresses of one column in N rows, or null outside the operand. It has no branch for
-// each row, which would make the rows wait for each other.
-struct RowsOperand {
-  const RowView& rows;
-  RowBlock block;
-  bool remainder = false;
-
-  __device__ Dtype dtype() const { return rows.values.dtype; }
-  __device__ bool whole() const { return true; }
-  __device__ Span span(int row) const { return span_of(rows, block, row); }
-
-  template <int N>
-  __device__ __forceinline__ void place(unsigned (&places)[N], int first, int step) const {
+// Where N of a block's rows lie. Those past its end repeat the last, which spares a branch for
+// each.
+template <int N>
+__device__ __forceinline__ void find_places(unsigned (&places)[N], const RowView& rows,
+                                            RowBlock block, int first, int step) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) places[i] = block.first + min(first + i * step, block.count - 1);
-    if (!rows.places) return;
+  for (int i = 0; i < N; ++i) places[i] = block.first + min(first + i * step, block.count - 1);
+  if (!rows.places) return;
 #pragma unroll
-    for (int i = 0; i < N; ++i) places[i] = rows.places[places[i]];
-  }
+  for (int i = 0; i < N; ++i) places[i] = rows.places[places[i]];
+}
 
-  template <class T, int N>
-  __device__ __forceinline__ void find(const T* (&sources)[N], int first, int step,
-                                       int column) const {
-    unsigned places[N];
-    place(places, first, step);
-    const T* const start = rows.values.as<T>() + column;
-    const int count = column < rows.width ? block.count : 0;
-#pragma unroll
-    for (int i = 0; i < N; ++i)
-      sources[i] =
-          first + i * step < count ? start + uint64_t{places[i]} * unsigned(rows.stride) : nullptr;
-  }
-};
-
-struct FactorOperand {
-  const Factor& factor;
-  int expert;
-  bool remainder;
-
-  __device__ Dtype dtype() const { return factor.dtype; }
-  __device__ bool whole() const { return factor.whole(); }
-  __device__ Span span(int row) const { return factor.span(expert, row); }
-
-  template <class T, int N>
-  __device__ __forceinline__ void find(const T* (&sources)[N], int first, int step,
-                                       int column) const {
-    const int second = factor.first_rank(1), width = factor.channels.width;
-    const uint64_t before = uint64_t{unsigned(expert)} * unsigned(width);
-    const T* const starts[] = {static_cast<const T*>(factor.parts[0]) + before * factor.ranks[0],
-                               static_cast<const T*>(factor.parts[1]) + before * factor.ranks[1]};
-    if (factor.is_b) {
-      const int part = column >= second, own = column - part * second;
-      const int rank = part ? factor.ranks[1] : factor.ranks[0],
-                rows = own < rank ? factor.length : 0;
-      const T* const start = (part ? starts[1] : starts[0]) + own;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const int row = first + i * step;
-        const auto place = Channels{width, nullptr, factor.channels.paired}(0, row);
-        sources[i] = row < rows && place.part == part ? start + place.channel * rank : nullptr;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const int row = first + i * step, part = row >= second, own = row - part * second;
-        const bool inside = own < (part ? factor.ranks[1] : factor.ranks[0]) && column < width;
-        sources[i] = inside ? (part ? starts[1] : starts[0]) + (own * width + column) : nullptr;
-      }
-    }
-  }
-};
+// A kernel that runs `beside` the previous one waits only at its end, and in one thread block, so
+// that the others make room.
+__device__ __forceinline__ void run_in_order(bool beside, auto body) {
+  if (!beside) ptx::pdl_wait();
+  ptx::pdl_trigger();
+  body();
+  if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1) ptx::pdl_wait();
+}
 
 // A k-tile of an operand with `Outer` rows of the result, or columns. If `Transposed`, it is stored
 // with K along its rows.
 template <int Outer, int K, bool Transposed>
 struct Stage {
   static constexpr int kRows = Transposed ? K : Outer, kColumns = Transposed ? Outer : K;
+  static constexpr int kEach = kColumns / kOctet, kStep = kThreads / kEach;
+  static constexpr int kPasses = ceil_div(kRows, kStep);
+
+  // Where a thread's first octet lies in the operand. Its others are `kStep` rows apart.
+  struct Cursor {
+    int row, column;
+
+    __device__ explicit Cursor(int outer)
+        : row(threadIdx.x / kEach + (Transposed ? 0 : outer)),
+          column(threadIdx.x % kEach * kOctet + (Transposed ? outer : 0)) {}
+
+    static constexpr bool changes_rows() { return Transposed; }
+    __device__ void advance() { (Transposed ? row : column) += K; }
+  };
 
   Bfloat16 values[kRows][kColumns + kPadding];
 
-  template <class Operand>
-  __device__ __forceinline__ void load(const Operand& operand, int outer, int k) {
-    constexpr int kEach = kColumns / kOctet, kStep = kThreads / kEach, kPasses = kRows / kStep;
-    const int row = threadIdx.x / kEach, within = threadIdx.x % kEach * kOctet;
-    const int first = (Transposed ? k : outer) + row, column = (Transposed ? outer : k) + within;
-    const auto target = [&](int pass) -> HalfOctet& {
-      return reinterpret_cast<HalfOctet&>(values[row + pass * kStep][within]);
-    };
-    const auto narrow = [&](const Octet& wide) {
-      return narrow_octet<Bfloat16>(operand.remainder ? remainder_of(wide) : wide);
-    };
-    if (operand.whole() && operand.dtype() == Dtype::kBfloat16) [[likely]] {
-      const Bfloat16* sources[kPasses];
-      operand.find(sources, first, kStep, column);
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i)
-        ptx::cp_async_zfill_if(true, &target(i), sources[i], sources[i]);
-    } else if (std::is_same_v<Operand, FactorOperand> && operand.whole() &&
-               operand.dtype() == Dtype::kFloat32) {
-      const float* sources[kPasses];
-      operand.find(sources, first, kStep, column);
-      Octet wide[kPasses];
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i)
-        wide[i] = sources[i] ? *reinterpret_cast<const Octet*>(sources[i]) : Octet{};
-#pragma unroll
-      for (int i = 0; i < kPasses; ++i) target(i) = narrow(wide[i]);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < kPasses; ++i)
-        target(i) = narrow(operand.span(first + i * kStep).load(column));
-    }
+  static __device__ bool has_share() { return kStep <= kRows || threadIdx.x < kRows * kEach; }
+
+  __device__ HalfOctet& share(int pass) {
+    return reinterpret_cast<HalfOctet*>(
+        values[threadIdx.x / kEach + pass * kStep])[threadIdx.x % kEach];
   }
 
   // Four 8 x 8 matrices from (`outer`, `k`) on: as an A fragment, or as two B fragments.
@@ -139,50 +74,120 @@ struct Stage {
   }
 };
 
+// The loaders fill one stage after another, with zeros outside their operand. A small batch leaves
+// an SM few warps, whose every instruction then counts, so little is worked out for each k-tile.
+template <class Stage>
+class RowsLoader {
+ public:
+  __device__ __forceinline__ RowsLoader(const RowView& rows, RowBlock block, int outer,
+                                        bool remainder = false)
+      : rows_(rows), block_(block), at_(outer), remainder_(remainder) {
+    if (block.count) look_up();
+  }
+
+  __device__ __forceinline__ void load(Stage& stage) {
+    const int count = at_.column < rows_.width ? block_.count - at_.row : 0;
+    const auto offset = [&](int i) { return uint64_t{places_[i]} * unsigned(rows_.stride); };
+    const Bfloat16* const start = rows_.values.as<Bfloat16>() + at_.column;
+    if (rows_.values.dtype == Dtype::kBfloat16) [[likely]] {
+#pragma unroll
+      for (int i = 0; i < Stage::kPasses; ++i) {
+        ptx::cp_async_zfill_if(stage.has_share(), &stage.share(i), start + offset(i),
+                               i * Stage::kStep < count);
+      }
+    } else if (stage.has_share()) {
+      HalfOctet words[Stage::kPasses];
+#pragma unroll
+      for (int i = 0; i < Stage::kPasses; ++i) {
+        const auto source = reinterpret_cast<const HalfOctet*>(start + offset(i));
+        words[i] = i * Stage::kStep < count ? *source : HalfOctet{};
+      }
+#pragma unroll
+      for (int i = 0; i < Stage::kPasses; ++i) {
+        const Octet wide = widen(words[i], Dtype::kFloat16);
+        stage.share(i) = narrow_octet<Bfloat16>(remainder_ ? remainder_of(wide) : wide);
+      }
+    }
+    at_.advance();
+    if (Stage::Cursor::changes_rows()) look_up();  // a k-tile before it is needed
+  }
+
+ private:
+  __device__ __forceinline__ void look_up() {
+    find_places(places_, rows_, block_, at_.row, Stage::kStep);
+  }
+
+  const RowView& rows_;
+  RowBlock block_;
+  typename Stage::Cursor at_;
+  bool remainder_;
+  unsigned places_[Stage::kPasses];
+};
+
+template <class Stage, bool IsB>
+struct FactorLoader {
+  const Factor& factor;
+  int expert;
+  typename Stage::Cursor at;
+
+  __device__ __forceinline__ void load(Stage& stage) {
+#pragma unroll
+    for (int i = 0; i < Stage::kPasses; ++i) {
+      const char* const source = factor.find<IsB>(expert, at.row + i * Stage::kStep, at.column);
+      ptx::cp_async_zfill_if(stage.has_share(), &stage.share(i), source, source);
+    }
+    at.advance();
+  }
+};
+
 // The product of a tile, in shared memory, from which threads then take whole octets.
 template <PlainTile Tile>
 struct Result {
   static constexpr int kEach = Tile.n / kOctet, kStep = kThreads / kEach, kPasses = Tile.m / kStep;
 
-  float values[Tile.m][Tile.n + kPadding];
+  float values[Tile.warps_k][Tile.m][Tile.n + kPadding];
 
   static __device__ int row(int pass) { return threadIdx.x / kEach + pass * kStep; }
   static __device__ int column() { return threadIdx.x % kEach * kOctet; }
 
   __device__ Octet octet(int pass) const {
-    return reinterpret_cast<const Octet&>(values[row(pass)][column()]);
+    Octet sums = reinterpret_cast<const Octet&>(values[0][row(pass)][column()]);
+#pragma unroll
+    for (int part = 1; part < Tile.warps_k; ++part)
+      sums += reinterpret_cast<const Octet&>(values[part][row(pass)][column()]);
+    return sums;
   }
 };
 
-// The tile at (`m`, `n`) of left x right.
-template <PlainTile Tile, bool LeftTransposed, bool RightTransposed, class Left, class Right>
-__device__ __forceinline__ const Result<Tile>& multiply_tile(const Left& left, const Right& right,
-                                                             int m, int n, int depth) {
+// One tile of left x right.
+template <PlainTile Tile, class Left, class Right>
+__device__ __forceinline__ const Result<Tile>& multiply_tile(auto left, auto right, int depth) {
   struct Stages {
-    Stage<Tile.m, Tile.k, LeftTransposed> left;
-    Stage<Tile.n, Tile.k, RightTransposed> right;
+    Left left;
+    Right right;
   };
   static_assert(sizeof(Stages) <= Tile.stage_bytes());
-  constexpr int kM = Tile.m / Tile.warps_m, kN = Tile.n * Tile.warps_m / (kThreads / kLanes);
+  constexpr int kWarpsN = kThreads / kLanes / Tile.warps_m / Tile.warps_k;
+  constexpr int kM = Tile.m / Tile.warps_m, kN = Tile.n / kWarpsN, kK = Tile.k / Tile.warps_k;
   const unsigned warp = threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
-  const int own_m = warp % Tile.warps_m * kM, own_n = warp / Tile.warps_m * kN;
-  const auto stages = reinterpret_cast<Stages*>(ptx::shared_memory());
+  const int own_m = warp % Tile.warps_m * kM, own_n = warp / Tile.warps_m % kWarpsN * kN;
+  const int part = warp / Tile.warps_m / kWarpsN % Tile.warps_k;
+  const auto stages = reinterpret_cast<Stages*>(ptx::pinned_shared_memory());
 
   AccFragment acc[kM / kMmaM][kN / kMmaN] = {};
   const int k_tiles = ceil_div(depth, Tile.k);
 #pragma unroll 1
-  for (int next = 0; next < k_tiles + kStages - 1; ++next) {
+  for (int next = 0, slot = 0; next < k_tiles + kStages - 1; ++next) {
     ptx::cp_async_wait<kStages - 2>();
     __syncthreads();
-    if (next < k_tiles) {
-      stages[next % kStages].left.load(left, m, next * Tile.k);
-      stages[next % kStages].right.load(right, n, next * Tile.k);
-    }
+    if (next < k_tiles) left.load(stages[slot].left), right.load(stages[slot].right);
     ptx::cp_async_commit();
+    if (++slot == kStages) slot = 0;
     if (next < kStages - 1) continue;
-    const Stages& stage = stages[(next + 1) % kStages];
+    const Stages& stage = stages[slot];
 #pragma unroll
-    for (int k = 0; k < Tile.k; k += kMmaK) {
+    for (int step = 0; step < kK; step += kMmaK) {
+      const int k = part * kK + step;
       uint32_t a[kM / kMmaM][4], b[4];
 #pragma unroll
       for (int i = 0; i < kM / kMmaM; ++i)
@@ -198,12 +203,12 @@ __device__ __forceinline__ const Result<Tile>& multiply_tile(const Left& left, c
   }
 
   __syncthreads();
-  auto& result = *reinterpret_cast<Result<Tile>*>(ptx::shared_memory());
+  auto& result = *reinterpret_cast<Result<Tile>*>(stages);
 #pragma unroll
   for (int i = 0; i < kM / 8; ++i) {
 #pragma unroll
     for (int j = 0; j < kN / kMmaN; ++j) {
-      float& pair = result.values[own_m + 8 * i + lane / 4][own_n + j * kMmaN + lane % 4 * 2];
+      float& pair = result.values[part][own_m + 8 * i + lane / 4][own_n + j * kMmaN + lane % 4 * 2];
       reinterpret_cast<Vector<float, 2>&>(pair) = {acc[i / 2][j].at(i % 2, 0),
                                                    acc[i / 2][j].at(i % 2, 1)};
     }
@@ -212,13 +217,27 @@ __device__ __forceinline__ const Result<Tile>& multiply_tile(const Left& left, c
   return result;
 }
 
+// Along the grid's x come the blocks. The thread blocks along y divide an expert's octets.
+__global__ void __launch_bounds__(FactorCopyLaunch::kThreads, 4)
+    copy_kernel(const __grid_constant__ FactorCopy copy, bool beside) {
+  run_in_order(beside, [&] {
+    if (int(blockIdx.x) >= copy.blocks.count() || !copy.falls_to(blockIdx.x)) return;
+    const int expert = copy.blocks[blockIdx.x].expert;
+#pragma unroll 1
+    for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < copy.octets();
+         i += gridDim.y * blockDim.x)
+      copy(expert, i);
+  });
+}
+
 // Along the grid's x come a block's tiles of columns, which share its rows in L2, and then the
 // blocks. Those along y divide the rows.
-template <bool ToRank, bool Transposed>
-__global__ void __launch_bounds__(kThreads, 3)
+template <bool ToRank, bool IsB, bool Transposed>
+__global__ void __launch_bounds__(kThreads, ToRank ? 2 : 3)
     product_kernel(const __grid_constant__ FactorProduct product) {
-  using enum FactorProduct::Remainder;
-  constexpr PlainTile kTile = ToRank ? kToRank : kFromRank;
+  constexpr PlainTile kTile = ToRank ? kToRank : kWide;
+  using Left = Stage<kTile.m, kTile.k, false>;
+  using Right = Stage<kTile.n, kTile.k, !Transposed>;  // a transposed A has K along its columns
   using Sums = Result<kTile>;
   const RowView& output = product.output;
   const unsigned tiles = ceil_div(output.width, kTile.n);
@@ -226,14 +245,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   ptx::pdl_wait_and_trigger();
   const RowBlock block = product.blocks[index];  // beside the count, though it may be past that
   if (index >= product.blocks.count()) return;
-  const RowsOperand left{product.input, block, product.remainder == kOfInput};
-  const FactorOperand right{product.factor, block.expert, product.remainder == kOfFactor};
 
   const int column = n + Sums::column(), count = column < output.width ? block.count : 0;
 #pragma unroll 1
   for (int m = blockIdx.y * kTile.m; m < block.count; m += gridDim.y * kTile.m) {
     unsigned places[Sums::kPasses];
-    RowsOperand{output, block}.place(places, m + Sums::row(0), Sums::kStep);
+    find_places(places, output, block, m + Sums::row(0), Sums::kStep);
     const auto offset = [&](int pass) {
       return uint64_t{places[pass]} * unsigned(output.stride) + column;
     };
@@ -243,9 +260,10 @@ __global__ void __launch_bounds__(kThreads, 3)
       if (product.addend && count)
         ptx::prefetch(static_cast<const uint16_t*>(product.addend) + offset(i));
     }
-    // A factor that the product transposes is stored with K along its columns.
-    const Sums& sums =
-        multiply_tile<kTile, false, !Transposed>(left, right, m, n, product.input.width);
+    const Sums& sums = multiply_tile<kTile, Left, Right>(
+        RowsLoader<Left>(product.input, block, m, product.remainder),
+        FactorLoader<Right, IsB>{product.factor, block.expert, typename Right::Cursor(n)},
+        product.input.width);
     HalfOctet addends[Sums::kPasses];
 #pragma unroll
     for (int i = 0; i < Sums::kPasses; ++i)
@@ -259,35 +277,67 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 template <bool OfB>
-__global__ void __launch_bounds__(kThreads, 3)
-    gradient_kernel(const __grid_constant__ FactorGradient problem) {
+__device__ __forceinline__ void differentiate(const FactorGradient& problem, unsigned expert,
+                                              unsigned tile) {
   constexpr PlainTile kTile = OfB ? kGradientOfB : kGradientOfA;
+  using Left = Stage<kTile.m, kTile.k, true>;
+  using Right = Stage<kTile.n, kTile.k, true>;
   using Sums = Result<kTile>;
-  const int n = blockIdx.x * kTile.n, m = blockIdx.y * kTile.m, expert = blockIdx.z;
-  ptx::pdl_wait_and_trigger();
+  const Factor& gradient = problem.gradient;
+  const unsigned rank_tiles = ceil_div(gradient.rank(), OfB ? kTile.n : kTile.m);
+  const int m = (OfB ? tile / rank_tiles : tile % rank_tiles) * kTile.m;
+  const int n = (OfB ? tile % rank_tiles : tile / rank_tiles) * kTile.n;
   const RowBlock rows = problem.rows[expert];
-  const Sums& sums = multiply_tile<kTile, true, true>(
-      RowsOperand{problem.left, rows}, RowsOperand{problem.right, rows}, m, n, rows.count);
+  const Sums& sums =
+      multiply_tile<kTile, Left, Right>(RowsLoader<Left>(problem.left, rows, m),
+                                        RowsLoader<Right>(problem.right, rows, n), rows.count);
+  if (gradient.whole()) [[likely]] {
+    const unsigned bytes = gradient.dtype == Dtype::kFloat32 ? 4 : 2;
+#pragma unroll
+    for (int i = 0; i < Sums::kPasses; ++i) {
+      const char* const target =
+          gradient.find<OfB>(expert, m + Sums::row(i), n + Sums::column(), bytes);
+      if (target) Row{{target, gradient.dtype}}.store(0, sums.octet(i));
+    }
+  } else {
 #pragma unroll 1
-  for (int i = 0; i < Sums::kPasses; ++i)
-    problem.gradient.span(expert, m + Sums::row(i)).store(n + Sums::column(), sums.octet(i));
+    for (int i = 0; i < Sums::kPasses; ++i)
+      gradient.span(expert, m + Sums::row(i)).store(n + Sums::column(), sums.octet(i));
+  }
+}
+
+template <bool OfB>
+__global__ void __launch_bounds__(kThreads, 3)
+    gradient_kernel(const __grid_constant__ FactorGradient problem, bool beside,
+                    bool experts_first) {
+  const unsigned x = blockIdx.x, y = blockIdx.y;
+  run_in_order(beside,
+               [&] { differentiate<OfB>(problem, experts_first ? x : y, experts_first ? y : x); });
 }
 
 }  // namespace
 
+void launch(const gpu::Launcher& launcher, const FactorCopyLaunch& planned) {
+  launcher.launch<copy_kernel>(planned.config, planned.copy, planned.beside);
+}
+
 void launch(const gpu::Launcher& launcher, const FactorProductLaunch& planned) {
-  const auto with = [&]<bool ToRank>() {
-    planned.product.transposed
-        ? launcher.launch<product_kernel<ToRank, true>>(planned.config, planned.product)
-        : launcher.launch<product_kernel<ToRank, false>>(planned.config, planned.product);
+  const auto& [config, product, to_rank] = planned;
+  const auto with = [&]<bool IsB, bool Transposed>() {
+    planned.to_rank
+        ? launcher.launch<product_kernel<true, IsB, Transposed>>(planned.config, planned.product)
+        : launcher.launch<product_kernel<false, IsB, Transposed>>(planned.config, planned.product);
   };
-  planned.to_rank ? with.template operator()<true>() : with.template operator()<false>();
+  if (product.factor.is_b) return with.template operator()<true, false>();
+  if (product.transposed) return with.template operator()<false, true>();
+  launcher.launch<product_kernel<false, false, false>>(config, product);
 }
 
 void launch(const gpu::Launcher& launcher, const FactorGradientLaunch& planned) {
-  planned.gradient.gradient.is_b
-      ? launcher.launch<gradient_kernel<true>>(planned.config, planned.gradient)
-      : launcher.launch<gradient_kernel<false>>(planned.config, planned.gradient);
+  const auto& [config, problem, beside, experts_first] = planned;
+  problem.gradient.is_b
+      ? launcher.launch<gradient_kernel<true>>(config, problem, beside, experts_first)
+      : launcher.launch<gradient_kernel<false>>(config, problem, beside, experts_first);
 }
 
 }  // namespace twinmoe::gemm

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "common/device.h"
+#include "common/pdl.h"
+#include "common/scratch.h"
 #include "tokens/grouping.h"
 #include "tokens/row_view.h"
 
@@ -52,7 +54,8 @@ struct Factor {
   Dtype dtype;
   bool is_b;
   Channels channels;
-  int length;  // its inputs or outputs, of both parts together
+  int length;      // its inputs or outputs, of both parts together
+  bool reordered;  // whether `channels` has an order, which is null while the scratch is sized
 
   TWINMOE_SHARED int first_rank(int part) const { return part ? round_up(ranks[0], kOctet) : 0; }
   TWINMOE_SHARED int rank() const { return first_rank(1) + round_up(ranks[1], kOctet); }
@@ -61,7 +64,38 @@ struct Factor {
 
   // Whether it is stored in whole octets, and in the order of the packed weights.
   TWINMOE_SHARED bool whole() const {
-    return !channels.order && (is_b ? ranks[0] | ranks[1] : length) % kOctet == 0;
+    return !reordered && (is_b ? ranks[0] | ranks[1] : length) % kOctet == 0;
+  }
+
+  // Products read only such factors, and any other through a `FactorCopy`.
+  bool loadable() const { return rank() == 0 || (whole() && dtype == Dtype::kBfloat16); }
+
+  // Itself if it is loadable, or else the place for its copy.
+  Factor as_loadable(Scratch& scratch, int experts) const {
+    if (loadable()) return *this;
+    Factor copy{{}, {}, Dtype::kBfloat16, is_b, {channels.width, nullptr, channels.paired}, length};
+    for (int part = 0; part < 2; ++part) {
+      Bfloat16* data;
+      copy.ranks[part] = round_up(ranks[part], kOctet);
+      scratch.take(data, int64_t{experts} * channels.width * copy.ranks[part]);
+      copy.parts[part] = data;
+    }
+    return copy;
+  }
+
+  // The address of a whole factor's octet, or null where it is zero. Unlike `span` this does not
+  // branch, so a thread's rows do not wait for each other.
+  template <bool IsB>
+  TWINMOE_SHARED const char* find(int expert, int row, int column, unsigned value_bytes = 2) const {
+    const int index = IsB ? column : row, part = index >= first_rank(1), width = channels.width;
+    const int own = index - first_rank(part), rank = part ? ranks[1] : ranks[0];
+    const auto place = Channels{width, nullptr, channels.paired}(0, row);
+    const bool inside =
+        (own < rank) & (IsB ? (row < length) & (place.part == part) : column < width);
+    const char* const start = static_cast<const char*>(part ? parts[1] : parts[0]) +
+                              uint64_t{expert * value_bytes} * unsigned(width * rank);
+    const unsigned offset = IsB ? place.channel * rank + own : own * width + column;
+    return inside ? start + uint64_t{offset} * value_bytes : nullptr;
   }
 
   TWINMOE_SHARED Span span(int expert, int row) const {
@@ -90,20 +124,40 @@ TWINMOE_SHARED Octet remainder_of(Octet values) {
   return values;
 }
 
+// Makes a factor loadable, for the experts that have rows.
+struct FactorCopy {
+  RowBlocks blocks;
+  int max_blocks;
+  Factor source, target;
+  bool remainder = false;  // which then stands in for the source
+
+  // An expert's blocks are consecutive, and its first one does the copying.
+  TWINMOE_SHARED bool falls_to(int block) const {
+    return block == 0 || blocks[block - 1].expert != blocks[block].expert;
+  }
+
+  TWINMOE_SHARED int octets() const { return target.rows() * (target.columns() / kOctet); }
+
+  TWINMOE_SHARED void operator()(int expert, unsigned octet) const {
+    const unsigned each = target.columns() / kOctet, row = octet / each;
+    const Octet values = source.span(expert, row).load(octet % each * kOctet);
+    target.span(expert, row)
+        .store(octet % each * kOctet, remainder ? remainder_of(values) : values);
+  }
+};
+
 // output = scale * row weight * input x factor + addend, for each block of one expert's rows.
 struct FactorProduct {
-  enum class Remainder { kNone, kOfInput, kOfFactor };  // which stands in for its operand
-
   RowBlocks blocks;
   int max_blocks;
   RowView input;
   Factor factor;
-  bool transposed;  // the factor is, as in the forward pass
+  bool transposed;  // the factor is, as in the forward pass; only an A can be
   RowView output;
   const void* addend = nullptr;  // like the output, if that is 16-bit, and it may be the output
   float scale = 1;
   const float* row_weights = nullptr;
-  Remainder remainder = Remainder::kNone;
+  bool remainder = false;  // which then stands in for the input
 
   // `offset` is an octet's in the output.
   TWINMOE_SHARED HalfOctet added(int64_t offset) const {
@@ -133,16 +187,29 @@ struct PlainTile {
   static constexpr int kPadding = 8;  // after a row in shared memory, against bank conflicts
 
   int m, n, k;
-  int warps_m;  // of the eight, those that divide m
+  int warps_m, warps_k;  // of the eight, those that divide m, and each k-tile
 
   constexpr int stage_bytes() const {  // for either layout of each operand
     return 2 * ((m + n) * k + kPadding * ((m > k ? m : k) + (n > k ? n : k)));
   }
-  constexpr int result_bytes() const { return 4 * m * (n + kPadding); }
+  constexpr int result_bytes() const { return 4 * warps_k * m * (n + kPadding); }
 };
 
-constexpr PlainTile kToRank{64, 32, 128, 4}, kFromRank{64, 128, 32, 2};
-constexpr PlainTile kGradientOfA{32, 128, 64, 1}, kGradientOfB{128, 32, 64, 8};
+// Each gives a warp 32 x 32 outputs, as fewer would take too much of shared memory's bandwidth.
+constexpr PlainTile kToRank{64, 32, 128, 2, 4}, kWide{64, 128, 32, 2, 1};
+constexpr PlainTile kGradientOfA{32, 256, 32, 1, 1}, kGradientOfB{256, 32, 32, 8, 1};
+
+// No copy or gradient reads another, so each may run `beside` one that was launched just before.
+struct FactorCopyLaunch {
+  static constexpr char kName[] = "factor_copy";
+  static constexpr int kThreads = 256;
+
+  gpu::LaunchConfig config;
+  FactorCopy copy;
+  bool beside;
+
+  Pdl::Wait wait() const { return beside ? Pdl::kAtEnd : Pdl::kForAll; }
+};
 
 struct FactorProductLaunch {
   static constexpr char kName[] = "factor_product";
@@ -157,8 +224,13 @@ struct FactorGradientLaunch {
 
   gpu::LaunchConfig config;
   FactorGradient gradient;
+  bool beside;
+  bool experts_first;  // along the grid's x, or else the tiles are
+
+  Pdl::Wait wait() const { return beside ? Pdl::kAtEnd : Pdl::kForAll; }
 };
 
+void launch(const gpu::Launcher& launcher, const FactorCopyLaunch& copy);
 void launch(const gpu::Launcher& launcher, const FactorProductLaunch& product);
 void launch(const gpu::Launcher& launcher, const FactorGradientLaunch& gradient);
 
