@@ -31,10 +31,10 @@ class Sm90Pipeline {
     const int warp = uniform(threadIdx.x / kLanes);
     if (warp < G.warps()) {
       ptx::setmaxnreg_inc<232>();
-      for_each_tile([&](RowBlock block, int tile) { consume(warp, block, tile); });
+      for_each_tile</*Consumes=*/true>(warp);
     } else {
       ptx::setmaxnreg_dec<40>();
-      for_each_tile([&](RowBlock block, int tile) { produce(block, tile); });
+      for_each_tile</*Consumes=*/false>(warp);
       ptx::cp_async_commit();
       ptx::cp_async_wait<0>();
     }
@@ -52,8 +52,8 @@ class Sm90Pipeline {
   }
 
   // Blocks come with the most rows first, so waves go back and forth to even out the loads.
-  template <class Body>
-  __device__ __forceinline__ void for_each_tile(Body body) const {
+  template <bool Consumes>
+  __device__ __forceinline__ void for_each_tile(int warp) {
     const unsigned tiles = ceil_div(gemm_.matrix.columns, G.columns());
     const unsigned all = uniform(gemm_.blocks.count()) * tiles;
     const auto index_in = [](unsigned wave) {
@@ -61,10 +61,12 @@ class Sm90Pipeline {
     };
 #pragma unroll 1
     for (unsigned wave = 0; index_in(wave) < all; ++wave) {
-      const RowBlock block = gemm_.blocks[index_in(wave) / tiles];
+      RowBlock block = gemm_.blocks[index_in(wave) / tiles];
       if (gemm_.blocks.table && index_in(wave + 1) < all)
         ptx::prefetch(gemm_.blocks.table + index_in(wave + 1) / tiles);
-      body({block.expert, block.first, uniform(block.count)}, index_in(wave) % tiles);
+      block.count = uniform(block.count);
+      const int tile = index_in(wave) % tiles;
+      Consumes ? consume(warp, block, tile) : produce(block, tile);
     }
   }
 
