@@ -47,9 +47,6 @@ class Walk {
       : rows_(rows), block_(block), with_next_(Then != kStore && with_next), stages_(stages) {
     source_ = rows.source.rows.values.as<Bfloat16>() + rows.source.rows.offset(at(shared_row()));
     ranked_ = rows.ranked.values.as<Bfloat16>() + rows.ranked.offset(at(shared_row()));
-#pragma unroll
-    for (int i = 0; i < 2 && Then == kDifferentiate; ++i)
-      weights_[i] = rows.row_weights ? rows.row_weights[at(own_row(i))] : 1;
   }
 
   __device__ __forceinline__ void run() {
@@ -185,9 +182,10 @@ class Walk {
         if (inside) row_of(rows_.inner, row).store(channel, inputs);
         results[0][i] = narrow_octet<Bfloat16>(inputs);
       } else if constexpr (Then == kDifferentiate) {
+        const float weight = rows_.row_weights ? rows_.row_weights[at(ptx::fresh(row))] : 1;
         const HalfOctet words = stage.inner[row][own_octet()];
-        const Octet inputs = rows_.differentiate(values, widen(words, Dtype::kBfloat16),
-                                                 weights_[i], sums_[kRankOctets].at(i, 0));
+        const Octet inputs = rows_.differentiate(values, widen(words, Dtype::kBfloat16), weight,
+                                                 sums_[kRankOctets].at(i, 0));
         if (inside && rows_.keeps_inputs) row_of(rows_.inner, row).store(channel, inputs);
         results[0][i] = narrow_octet<Bfloat16>(values[0]);
         results[1][i] = narrow_octet<Bfloat16>(values[1]);
@@ -246,8 +244,7 @@ class Walk {
   RowBlock block_;
   bool with_next_;
   Stage* stages_;
-  const Bfloat16 *source_, *ranked_;  // of the row that the thread loads
-  float weights_[2];
+  const Bfloat16 *source_, *ranked_;        // of the row that the thread loads
   AccFragment sums_[kRankOctets + 1] = {};  // as in `RowSums`
 };
 

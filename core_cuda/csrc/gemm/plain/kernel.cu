@@ -125,19 +125,41 @@ class RowsLoader {
 };
 
 template <class Stage, bool IsB>
-struct FactorLoader {
-  const Factor& factor;
-  int expert;
-  typename Stage::Cursor at;
+class FactorLoader {
+ public:
+  __device__ __forceinline__ FactorLoader(const Factor& factor, int expert, int outer)
+      : factor_(factor), expert_(expert), at_(outer) {
+    look_up();
+  }
 
   __device__ __forceinline__ void load(Stage& stage) {
 #pragma unroll
     for (int i = 0; i < Stage::kPasses; ++i) {
-      const char* const source = factor.find<IsB>(expert, at.row + i * Stage::kStep, at.column);
-      ptx::cp_async_zfill_if(stage.has_share(), &stage.share(i), source, source);
+      const int channel = IsB ? at_.row + i * Stage::kStep : at_.column;
+      ptx::cp_async_zfill_if(stage.has_share(), &stage.share(i), sources_[i] + passed_,
+                             sources_[i] && channel < factor_.length);
     }
-    at.advance();
+    at_.advance();
+    // K-tiles are evenly spaced, unless K runs through both parts.
+    if (IsB ? factor_.length == factor_.channels.width : !at_.changes_rows()) {
+      passed_ += 2 * (IsB ? Stage::kRows * factor_.ranks[0] : Stage::kColumns);
+    } else {
+      look_up();
+    }
   }
+
+ private:
+  __device__ __forceinline__ void look_up() {
+#pragma unroll
+    for (int i = 0; i < Stage::kPasses; ++i)
+      sources_[i] = factor_.find<IsB>(expert_, at_.row + i * Stage::kStep, at_.column);
+  }
+
+  const Factor& factor_;
+  int expert_;
+  typename Stage::Cursor at_;
+  const char* sources_[Stage::kPasses];
+  unsigned passed_ = 0;  // bytes from those
 };
 
 // The product of a tile, in shared memory, from which threads then take whole octets.
@@ -233,7 +255,7 @@ __global__ void __launch_bounds__(FactorCopyLaunch::kThreads, 4)
 // Along the grid's x come a block's tiles of columns, which share its rows in L2, and then the
 // blocks. Those along y divide the rows.
 template <bool ToRank, bool IsB, bool Transposed>
-__global__ void __launch_bounds__(kThreads, ToRank ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, 2)
     product_kernel(const __grid_constant__ FactorProduct product) {
   constexpr PlainTile kTile = ToRank ? kToRank : kWide;
   using Left = Stage<kTile.m, kTile.k, false>;
@@ -262,8 +284,7 @@ __global__ void __launch_bounds__(kThreads, ToRank ? 2 : 3)
     }
     const Sums& sums = multiply_tile<kTile, Left, Right>(
         RowsLoader<Left>(product.input, block, m, product.remainder),
-        FactorLoader<Right, IsB>{product.factor, block.expert, typename Right::Cursor(n)},
-        product.input.width);
+        FactorLoader<Right, IsB>(product.factor, block.expert, n), product.input.width);
     HalfOctet addends[Sums::kPasses];
 #pragma unroll
     for (int i = 0; i < Sums::kPasses; ++i)
