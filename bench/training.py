@@ -1,4 +1,4 @@
-"""Times one layer's forward and backward pass, against layers on bfloat16 weights.
+"""Measures training: one layer against layers on bfloat16 weights, and a whole model with LoRA.
 
 python -m bench.training
 """
@@ -15,11 +15,12 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 import twinmoe.torch as tm
-from bench.contenders import training_torch
-from bench.contenders.twinmoe_torch import make_experts
+from bench.contenders import training_model, training_torch
+from bench.contenders.twinmoe_torch import dense_of, make_experts
 from bench.harness import timing
 from bench.harness.arguments import positive
 from bench.harness.report import markdown
+from bench.serving.models import MODELS
 from bench.suites.cases import LAYER_CASES, Case, Settings
 from bench.suites.workload import Batch, make_batches, relative_distance
 
@@ -39,6 +40,7 @@ CONTENDERS = {
     "ragged_dot": "`jax.lax.ragged_dot` on bfloat16 experts",
     "tokamax": "Tokamax's",
 }
+MODEL = MODELS["qwen3-int4"]
 IN_JAX = "jax", "ragged_dot", "tokamax"
 MOST_DISTANCE = 0.05  # values within a rounding of a clamp move a baseline's gradients by percents
 
@@ -97,6 +99,25 @@ def in_jax(name: str, case: Case, experts: Any, device: str) -> Timed:
     return timed
 
 
+def check_case(case: Case, tokens: int, device: str) -> str:
+    settings = Settings(device=device)
+    experts, (batch, other) = make_experts(case, settings), make_batches(case, tokens, settings)[:2]
+    bound = 2 * tokens * (case.hidden + 2 * case.top_k * case.intermediate)
+    saved = training_torch.saved_bytes(experts, batch) / bound
+    error = training_torch.gradient_error(
+        experts, dense_of(experts, case, settings), batch, other.x
+    )
+    return f"saves {saved:.2f} x 2T(H + 2kI) bytes; gradients are {error:.2%} from float64"
+
+
+def check_model(tokens: int, device: str) -> str:
+    rate, peak, losses = training_model.train(MODEL, tokens, device)
+    return (
+        f"Qwen3-30B with LoRA, {tokens} tokens a step: {rate:.0f} tokens a second, "
+        f"{peak / 1e9:.1f} GB at the peak; the loss goes from {losses[0]:.2f} to {losses[-1]:.2f}"
+    )
+
+
 def time_case(case: Case, names: Sequence[str], counts: Sequence[int], device: str) -> list[Times]:
     """For each token count. A contender that runs out of memory has no time there."""
     settings = Settings(device=device)
@@ -152,14 +173,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=installed)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--tokens", nargs="+", type=positive, default=[512, 2048, 8192, 16384])
+    parser.add_argument("--model-tokens", nargs="*", type=positive, default=[4096])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     args = parser.parse_args(argv)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too
+    for tokens in args.model_tokens:  # first, while nothing else holds memory
+        print(check_model(tokens, args.device), flush=True)
     cells: dict[tuple[str, int], Times] = {}
     for case in args.cases:
+        print(case, check_case(CASES[case], min(args.tokens), args.device), flush=True)
         times = time_case(CASES[case], args.contenders, args.tokens, args.device)
         cells |= {(case, tokens): row for tokens, row in zip(args.tokens, times, strict=True)}
-    print(f"Microseconds:\n\n{tabulate(cells, args.contenders)}")
+    print(f"\nMicroseconds:\n\n{tabulate(cells, args.contenders)}")
 
 
 if __name__ == "__main__":

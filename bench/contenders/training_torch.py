@@ -1,7 +1,7 @@
 """A layer's forward and backward pass in torch: twinmoe's, and two on `torch._grouped_mm`.
 
 The baselines do what autograd would not. Both directions move rows by gathers alone, only the
-values before the activation are saved, and each pass is one compiled graph.
+values before the activation are saved, and each pass is one graph, compiled once for all batches.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import twinmoe.torch as tm
 from bench.suites.cases import Case
-from bench.suites.workload import Batch
+from bench.suites.workload import DISTINCT, Batch, Dense, relative_distance, run_expert
 
 Step = Callable[[Batch, Tensor], tuple[Tensor, ...]]  # to y, and the gradients of x and the weights
 LORA_RANK = 16
@@ -101,7 +102,11 @@ def grouped_mm(case: Case, experts: tm.Experts[Tensor], resident: bool, compiled
     )
 
     def step(batch: Batch, dy: Tensor) -> tuple[Tensor, ...]:
+        for array in *batch, dy:
+            torch._dynamo.maybe_mark_dynamic(array, 0)
         y, saved = forward(case, up, down, *batch)
+        for array in saved[:-1]:
+            torch._dynamo.maybe_mark_dynamic(array, 0)
         return y, *backward(case, up, down, dy, batch.weights, saved)
 
     return step
@@ -127,3 +132,28 @@ def twinmoe(experts: tm.Experts[Tensor], lora: tm.Lora[Tensor] | None = None) ->
         return y.detach(), *torch.autograd.grad(y, [x, weights, *adapters], dy)
 
     return step
+
+
+def saved_bytes(experts: tm.Experts[Tensor], batch: Batch) -> int:
+    """What autograd keeps of a call, beside the experts and the routing."""
+    sizes = {}
+
+    def note(array: Tensor) -> Tensor:
+        sizes[array.data_ptr()] = array.nbytes
+        return array
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda array: array):
+        tm.moe(batch.x.detach().requires_grad_(), experts, batch.ids, batch.weights)
+    given = {array.data_ptr() for array in tree_leaves((experts, *batch[1:])) if array is not None}
+    return sum(size for address, size in sizes.items() if address not in given)
+
+
+def gradient_error(experts: tm.Experts[Tensor], dense: Dense, batch: Batch, dy: Tensor) -> float:
+    """The larger relative distance to float64, of the gradients of x and of the weights."""
+    dense = tree_map_only(Tensor, Tensor.double, dense)
+    x, weights = (array.double().requires_grad_() for array in (batch.x, batch.weights))
+    for index in range(DISTINCT):
+        share = (weights * (batch.ids % DISTINCT == index)).sum(1, keepdim=True)
+        torch.autograd.backward(share * run_expert(x, dense, index), dy.double())
+    wanted: Any = x.grad.float(), weights.grad.float()  # type: ignore[union-attr]
+    return max(map(relative_distance, twinmoe(experts)(batch, dy)[1:], wanted))

@@ -188,7 +188,7 @@ def relative_distance(y: Tensor, want: Tensor) -> float:
     return float(torch.dist(y.float(), want) / want.square().sum().sqrt())
 
 
-def _run_expert(x: Tensor, dense: Dense, index: int) -> Tensor:
+def run_expert(x: Tensor, dense: Dense, index: int) -> Tensor:
     def add(values: Tensor, bias: Tensor | None) -> Tensor:
         return values if bias is None else values + bias[index]
 
@@ -210,5 +210,5 @@ def relative_error(y: Tensor, batch: Batch, dense: Dense) -> float:
     want = torch.zeros_like(x)
     for index in range(len(dense.down)):
         share = (batch.weights * (batch.ids % DISTINCT == index)).sum(1, keepdim=True)
-        want += share * _run_expert(x, dense, index)
+        want += share * run_expert(x, dense, index)
     return relative_distance(y, want)
