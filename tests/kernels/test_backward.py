@@ -241,6 +241,26 @@ def test_lora_on_large_blocks(backend):
 
 
 @every_kernel
+@pytest.mark.parametrize(
+    ("ranks", "act_order"),
+    [((16, 8, 32), None), ((8, 40, 24), None), ((24, 24, 8), "apart")],
+    ids=str,
+)
+def test_lora_on_rows_of_several_tiles(backend, ranks, act_order):
+    """The factors need copying, which only one of an expert's blocks does."""
+    layer = random_layer(3, 272, 272, act_order=act_order)
+    check(backend, layer, *layer.loaded_inputs((9, 0, 180)), random_lora(layer, ranks, "float32"))
+
+
+@every_kernel
+@pytest.mark.parametrize("scheme", KERNELS, ids=str)
+def test_lora_is_not_scaled_with_the_weights(backend, scheme):
+    """The backward GEMM sums both in the same accumulators."""
+    layer = random_layer(2, 64, 32, scheme)
+    check(backend, layer, *layer.inputs(5, 2), random_lora(layer))
+
+
+@every_kernel
 @pytest.mark.parametrize("activations", ["fp8", "nvfp4"])
 def test_quantized_activations_pass_straight_through(backend, activations):
     """With x on the grid already, only rounding down's inputs is left to pass."""
