@@ -107,17 +107,17 @@ def test_an_adapter_for_the_rest_of_a_block_is_refused(tmp_path, way, options):
         with_adapter(way, folder, tmp_path / "adapter")
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"modules_to_save": ["gate"]},
-        {"modules_to_save": ["q_proj"]},
-        {"target_parameters": ["experts.down_proj", "mlp.gate.weight"]},
-    ],
-)
-def test_what_peft_would_pass_over_is_refused(plain, twin, options):
-    with pytest.raises(ValueError, match=r"peft cannot train .*(gate|q_proj)\.weight"):
-        adapt(load(plain), target_modules=["o_proj"], **options)
+@pytest.mark.parametrize("name", ["gate", "q_proj"])
+def test_a_packed_module_cannot_be_trained_whole(plain, twin, name):
+    with pytest.raises(ValueError, match=rf"peft cannot train .*{name}\.weight"):
+        adapt(load(plain), target_modules=["o_proj"], modules_to_save=[name])
+
+
+def test_all_linear_adapts_the_experts_too(plain, tmp_path):
+    model = adapt(load(plain), target_modules="all-linear")
+    assert any(".experts." in name for name, _ in model.named_parameters())
+    model.save_pretrained(tmp_path / "adapter")
+    assert_close(with_adapter("peft", plain, tmp_path / "adapter"), model)
 
 
 @each_way

@@ -40,15 +40,12 @@ def _refuse_block_adapters(model: Any, names: Iterable[str], converted: bool) ->
 
 
 def refuse_packed_targets(config: Any, tensors: Iterable[str], packed: Collection[str]) -> None:
-    """peft would pass over these, and train nothing there. `tensors` are the plain model's."""
+    """peft would train nothing of `modules_to_save` there. `tensors` are the plain model's."""
     whole = tuple(getattr(config, "modules_to_save", None) or ())
-    named = tuple(f".{each}" for each in getattr(config, "target_parameters", None) or ())
     prefixes = tuple(f"{name}." for name in packed)
     for name in sorted(each for each in tensors if each.startswith(prefixes)):
         modules = accumulate(name.split(".")[:-1], "{}.{}".format)
-        if any(each.endswith(whole) and f"{each}.".startswith(prefixes) for each in modules) or (
-            f".{name}".endswith(named) and not name.endswith("_proj")
-        ):
+        if any(each.endswith(whole) and f"{each}.".startswith(prefixes) for each in modules):
             raise ValueError(f"peft cannot train {name}, {_WHY}")
 
 
