@@ -54,8 +54,8 @@ struct Factor {
   Dtype dtype;
   bool is_b;
   Channels channels;
-  int length;      // its inputs or outputs, of both parts together
-  bool reordered;  // whether `channels` has an order, which is null while the scratch is sized
+  int length;              // its inputs or outputs, of both parts together
+  bool reordered = false;  // whether `channels` has an order, even while the scratch is sized
 
   TWINMOE_SHARED int first_rank(int part) const { return part ? round_up(ranks[0], kOctet) : 0; }
   TWINMOE_SHARED int rank() const { return first_rank(1) + round_up(ranks[1], kOctet); }
