@@ -257,5 +257,5 @@ def test_the_commands(tmp_path, capsys, make):
     folder = str(make().save(tmp_path))
     assert main(["check", folder]) == main(["explain", folder]) == 0
     printed = capsys.readouterr().out
-    assert "sm90.int8" in printed
+    assert "mma.int8" in printed
     assert "down in int8_asym" in printed or "2 in unquantized" in printed

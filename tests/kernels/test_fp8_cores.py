@@ -1,4 +1,4 @@
-"""FP8 activations in batches that take Hopper's FP8 tensor cores (csrc/gemm/sm90/fp8/)."""
+"""FP8 activations in batches that take Hopper's FP8 tensor cores (csrc/gemm/forward/fp8/)."""
 
 from dataclasses import replace
 

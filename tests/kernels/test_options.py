@@ -133,7 +133,7 @@ def test_every_option_at_once_in_every_tile(backend, scheme, act_order):
 @only("emulated")
 @each_path
 @pytest.mark.parametrize("hidden_act", ["swiglu_oai", "gelu", "situ", "relu2"])
-def test_options_in_the_sm80_prefill_tile(backend, hidden_act, act_order):
+def test_options_in_the_mma_prefill_tile(backend, hidden_act, act_order):
     """Hopper never takes it."""
     options = {"clamp": None if hidden_act == "relu2" else 1.5, "weight_inputs": bool(act_order)}
     options |= {"hidden_act": hidden_act, "act_order": act_order}

@@ -82,21 +82,21 @@ def gemms(launches):
 
 def test_decode_sorts_inside_the_gemms_and_overlaps_them():
     launches = plan_moe(QWEN3, 1)
-    assert kernels(launches) == ["sm90.int4.64x8", "sm90.int4.64x8", "combine"]
+    assert kernels(launches) == ["mma.int4.64x8", "mma.int4.64x8", "combine"]
     assert [launch.waits_for for launch in launches] == ["all", "inputs", "inputs"]
 
 
 @pytest.mark.parametrize(
     ("tokens", "tile"),
-    [(128, "64x16"), (512, "256x64.long"), (1024, "256x112.long"), (8192, "256x176.long")],
+    [(512, "256x64.long"), (1024, "256x112.long"), (8192, "256x176.long")],
 )
 def test_the_tile_grows_with_an_experts_rows(tokens, tile):
-    gemm = f"sm90.int4.{tile}"
+    gemm = f"wgmma.int4.{tile}"
     assert kernels(plan_moe(QWEN3, tokens)) == ["group", gemm, gemm, "combine"]
 
 
 def test_short_groups_fold_their_scales_in_large_batches():
-    folded, scheme = "sm90.int4.256x96.folded", Scheme("int4", 32, "bfloat16")
+    folded, scheme = "wgmma.int4.256x96.folded", Scheme("int4", 32, "bfloat16")
     launches = plan_moe(KIMI, 2048, scheme)
     assert kernels(launches) == ["group", "to_float16", folded, "to_float16", folded, "combine"]
     assert {(gemm.block_rows, gemm.stages) for gemm in gemms(launches)} == {(72, 3)}
@@ -108,8 +108,8 @@ def test_short_groups_fold_their_scales_in_large_batches():
 def test_fp8_activations_take_the_fp8_cores_with_many_rows():
     scheme = Scheme("fp8_block", 128, "float32")
     many, few = (plan_moe(QWEN3, tokens, scheme, activations="fp8") for tokens in (8192, 256))
-    assert kernels(gemms(many)) == ["sm90.fp8.256x128.fp8_cores"] * 2
-    assert kernels(gemms(few)) == ["sm90.fp8.256x112"] * 2
+    assert kernels(gemms(many)) == ["wgmma.fp8.256x128.fp8_cores"] * 2
+    assert kernels(gemms(few)) == ["wgmma.fp8.256x112"] * 2
     # One pass quantizes x and sorts it. The first GEMM quantizes down's inputs.
     assert kernels(many).count("rows") == 1
 
@@ -170,16 +170,16 @@ def test_up_and_down_may_take_different_variants_of_one_tile():
     )
     x = Spec((512, 2048), "float16")
     _layer.moe(explainer, x, replace(experts, _down=short), *routing, None, False)
-    assert kernels(gemms(explainer.launches)) == ["sm90.int4.256x64.long", "sm90.int4.256x64.short"]
+    assert kernels(gemms(explainer.launches)) == ["wgmma.int4.256x64.long", "wgmma.int4.256x64.short"]
 
 
 @pytest.mark.parametrize(
     ("gpu", "tokens", "up", "down"),
     [
-        ("h100", 1, "sm90.int4.64x8", "sm90.int8.64x8"),
-        ("h100", 512, "sm90.int4.256x64.long", "sm90.int8.256x112"),
-        ("h100", 8192, "sm90.int4.256x176.long", "sm90.int8.256x160"),
-        ("a100", 1, "sm80.int4.256x8", "sm80.int8.128x16"),
+        ("h100", 1, "mma.int4.64x8", "mma.int8.64x8"),
+        ("h100", 512, "wgmma.int4.256x64.long", "wgmma.int8.256x112"),
+        ("h100", 8192, "wgmma.int4.256x176.long", "wgmma.int8.256x160"),
+        ("a100", 512, "mma.int4.256x80", "mma.int8.256x80"),
     ],
 )
 def test_a_down_in_another_format_takes_the_most_similar_tile(gpu, tokens, up, down):
@@ -189,19 +189,19 @@ def test_a_down_in_another_format_takes_the_most_similar_tile(gpu, tokens, up, d
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_any_two_formats_have_kernels_on_hopper(dtype):
-    """The plan raises if it names an sm80 kernel that the sm_90a build leaves empty."""
-    for up, down, tokens in itertools.product(KERNELS, KERNELS, (1, 200, 8192)):
+    """Its code has the mma.sync prefill kernels only for weights that wgmma cannot take."""
+    for up, down, tokens in itertools.product(KERNELS, KERNELS, (300, 8192)):
         if up.format == down.format and up != down:
             continue  # unquantized experts have one dtype
         launches = gemms(plan_moe(QWEN3, tokens, up, dtype=dtype, down=down))
-        portable = any(s.format == "unquantized" and s.dtype != dtype for s in (up, down))
-        assert [name.startswith("sm80") for name in kernels(launches)] == [portable] * 2
+        portable = [s.format == "unquantized" and s.dtype != dtype for s in (up, down)]
+        assert [name.startswith("mma") for name in kernels(launches)] == portable
 
 
 @pytest.mark.parametrize("gpu", ["a100", "l40s", "b200", "rtx5090"])
-def test_other_gpus_take_the_sm80_kernel(gpu):
-    assert kernels(plan_moe(MIXTRAL, 1, gpu=gpu))[1:3] == ["sm80.int4.256x8"] * 2
-    assert kernels(plan_moe(MIXTRAL, 512, gpu=gpu))[1:3] == ["sm80.int4.128x64"] * 2
+def test_other_gpus_decode_as_hopper_does_and_prefill_without_wgmma(gpu):
+    assert kernels(plan_moe(MIXTRAL, 1, gpu=gpu)) == kernels(plan_moe(MIXTRAL, 1))
+    assert kernels(plan_moe(MIXTRAL, 512, gpu=gpu))[1:3] == ["mma.int4.256x80"] * 2
 
 
 widths = st.integers(1, 1024).map(lambda sixteens: 16 * sixteens)
@@ -232,7 +232,8 @@ def test_every_plan_fits_its_gpu(gpu, **call):
     for gemm in gemms(launches):
         assert call["dtype"] in list_variants()[gemm.kernel]
         assert gemm.stages >= 2
-        assert facts.has_wgmma or gemm.kernel.startswith("sm80")
+        assert facts.has_wgmma or gemm.kernel.startswith("mma")
+        assert gemm.cluster == 1 or facts.major in (9, 10)
         assert not call["batch_invariant"] or (gemm.split_k, gemm.stream_k) == (1, False)
     for first, second in pairwise(gemms(launches)):
         assert first.block_rows == second.block_rows

@@ -16,7 +16,7 @@ from twinmoe._explain import Explainer, list_variants
 from twinmoe._functional import layer as _layer
 
 # A mean of rows for each expert at which a tile is chosen, by the tile's most tokens.
-MEANS = {8: 2, 16: 8, 32: 20, 64: 40, 96: 66, 112: 90, 160: 140, 176: 150}
+MEANS = {8: 2, 16: 8, 64: 40, 80: 50, 96: 66, 112: 90, 160: 140, 176: 150}
 FP8_CORE_MEAN = 400
 
 
@@ -46,9 +46,11 @@ def make_case(name, dtype, every_width):
 
 
 def runs_on(name, gpu):
-    """With a single format, Hopper takes the sm80 kernel only for weights that wgmma cannot."""
-    kernel, weights, *_ = name.split(".")
-    return weights in ("other_half", "float32") or (kernel != "sm80") == gpu.has_wgmma
+    """Hopper takes mma.sync for decode, and for weights that wgmma cannot take."""
+    kernel, weights, tile, *_ = name.split(".")
+    if kernel != "mma":
+        return gpu.has_wgmma
+    return not gpu.has_wgmma or tile.startswith("64x") or weights in ("other_half", "float32")
 
 
 class ExplainedRank(FusedRanks):
@@ -61,7 +63,7 @@ def list_cases():
     on_gpu = pytest.mark.gpu, pytest.mark.sanitizer
     for name, dtypes in list_variants().items():
         for dtype in dtypes:
-            yield "emulated" if name.startswith("sm80") else "emulated-hopper", name, dtype
+            yield "emulated" if name.startswith("mma") else "emulated-hopper", name, dtype
             yield pytest.param("torch-cuda", name, dtype, marks=on_gpu)
 
 
@@ -88,7 +90,7 @@ def test_variant(kind, name, dtype):
 
 def render_variants():
     """A row for each kind of weights, and a column for each kernel."""
-    kernels, cells = ("sm80", "sm90", "fused"), {}
+    kernels, cells = ("mma", "wgmma", "fused"), {}
     for name, dtypes in list_variants().items():
         kernel, weights, rest = name.split(".", 2)
         only = "" if len(dtypes) == 2 else f" ({dtypes[0]})"

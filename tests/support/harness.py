@@ -275,6 +275,8 @@ def describe_device(backend):
     gpu = describe_gpu(
         facts.multi_processor_count, facts.major, facts.shared_memory_per_multiprocessor >> 10
     )
+    if _native.cuda_architectures().endswith("@90"):
+        return describe_gpu(gpu.sms, 8, 164)
     return gpu._replace(has_wgmma=gpu.has_wgmma and "90a" in _native.cuda_architectures())
 
 

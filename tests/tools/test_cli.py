@@ -229,8 +229,8 @@ def test_explain_prints_the_launches_for_a_gpu_that_is_not_there(capsys, folder)
     _, one, many = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
     assert one[0] == "moe_block on a100, T = 1"
     assert [line.split()[0] for line in one[2:4]] == ["router_logits", "router_top_k"]
-    assert [line.split()[0] for line in one[-3:]] == [*["sm80.int4.256x8"] * 2, "combine"]
-    assert many[-2].startswith("sm80.int4.128x64")
+    assert [line.split()[0] for line in one[-3:]] == [*["mma.int4.64x8"] * 2, "combine"]
+    assert many[-2].startswith("mma.int4.256x80")
 
 
 def test_explain_takes_the_options_of_loading_and_of_the_call(capsys, tmp_path):
@@ -238,8 +238,8 @@ def test_explain_takes_the_options_of_loading_and_of_the_call(capsys, tmp_path):
     options = ["--quantize", "fp8", "--activations", "fp8", "--tokens", "4096", "--json"]
     assert main(["explain", plain, *options]) == 0
     (plan,) = json.loads(capsys.readouterr().out)["plans"]
-    assert plan["launches"][-2]["kernel"] == "sm90.fp8.256x128.fp8_cores"
-    assert plan["launches"][-2]["grid"] == [132, 1, 1]
+    assert plan["launches"][-2]["kernel"] == "wgmma.fp8.256x128.fp8_cores"
+    assert plan["launches"][-2]["grid"] == [66, 2, 1]
 
 
 def test_explain_names_the_gpus_that_it_knows(capsys, folder):

@@ -5,12 +5,9 @@ namespace twinmoe::ops {
 namespace {
 
 // So few tokens are all latency, and a shared expert then runs beside the router and the others.
-constexpr int kMaxOverlappedTokens = gemm::sm90::kTile64x16.tokens;
+constexpr int kMaxOverlappedTokens = gemm::kTile64x16.tokens;
 
 constexpr int64_t kMaxAheadBytes = 8 << 20;  // about what arrives while the router runs
-
-constexpr int kRoomAfterWeights = 64;  // see LayerProblem
-static_assert(gemm::sm80::kTile128x64.tokens <= kRoomAfterWeights);
 
 class Block {
  public:
@@ -80,7 +77,7 @@ class Block {
     static_assert(RouteProblem::kMaxParts * sizeof(float) <= 16 * sizeof(Bfloat16));
     const Array gate = shared_.optional_array("gate");
     if (!gate.shape) return {};
-    const Array weights = take(Dtype::kFloat32, slots_, slots_[0] + kRoomAfterWeights);
+    const Array weights = take(Dtype::kFloat32, slots_, slots_[0]);
     choice.gate = gate, choice.gate_logits = y.as<float>();
     choice.gate_weights = weights.as<float>();
     return weights;

@@ -78,19 +78,7 @@ void run_experts_backward(const Call& call, Runner& run, LayerProblem problem) {
 void moe_forward(const Call& call, Runner& run) {
   LayerProblem problem = with_saved(call, read_layer(call));
   read_expert_map(call, problem);
-  Tokens tokens = Tokens::read(call);
-  Scratch scratch{run.scratch_from(0)};
-  // A shared expert's weights need room after them; see `LayerProblem`.
-  if (Array& weights = tokens.weights; weights.shape && !tokens.ids.shape) {
-    const RowView given{weights, 1};
-    float* copy;
-    scratch.take(copy, weights.shape[0] + gemm::sm80::kTile128x64.tokens);
-    weights.data = copy;
-    Steps steps;
-    steps.for_each_row(count_rows("x", weights.shape[0]), SumParts{given, {weights, 1}, 1, 0});
-    run(steps, scratch.bytes);
-  }
-  run_layer(call, run, problem, tokens, scratch.bytes);
+  run_layer(call, run, problem, Tokens::read(call), 0);
 }
 
 void moe_batched_forward(const Call& call, Runner& run) {

@@ -11,13 +11,16 @@ Device query_device(int ordinal) {
   };
   const int major = ask(cudaDevAttrComputeCapabilityMajor);
   if (major < 8) throw std::runtime_error("twinmoe needs compute capability 8.0 or later");
-  constexpr bool kBuiltForWgmma =
-      std::string_view(TWINMOE_CUDA_ARCHITECTURES).find("90a") != std::string_view::npos;
+  constexpr std::string_view kBuiltFor = TWINMOE_CUDA_ARCHITECTURES;
+  if (kBuiltFor.ends_with("@90")) {  // a Hopper stands in for an older chip
+    const int shared = (kBuiltFor.starts_with("80") ? 164 : 100) << 10;
+    return {ask(cudaDevAttrMultiProcessorCount), 8, shared, shared - kReservedShared, false};
+  }
   return {.sms = ask(cudaDevAttrMultiProcessorCount),
           .major = major,
           .shared_per_sm = ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
           .shared_per_block = ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          .has_wgmma = major == 9 && kBuiltForWgmma};
+          .has_wgmma = major == 9 && kBuiltFor.find("90a") != kBuiltFor.npos};
 }
 
 }  // namespace

@@ -18,6 +18,9 @@ struct Device {
   int major;                            // of the compute capability
   int shared_per_sm, shared_per_block;  // bytes; the latter for one thread block
   bool has_wgmma;                       // it is a Hopper, and the library was built for sm_90a
+
+  // It has clusters, and as much shared memory.
+  bool like_hopper() const { return major == 9 || major == 10; }
 };
 
 // Asks CUDA, once for each thread and device.

@@ -46,7 +46,8 @@ struct Stages {
 }  // namespace
 
 void run(const LayerProblem& problem) {
-  const layer::Workspace workspace(problem, /*has_wgmma=*/false);
+  layer::Workspace workspace(problem, /*has_wgmma=*/false);
+  workspace.tiling.requantizes = false;
   const Stages stages{problem, workspace};
   layer::StageOrder(problem, workspace, stages).run();
 }

@@ -14,8 +14,7 @@ namespace twinmoe::gemm {
 // Each file of instances/ defines one of these.
 template <Weights W, Math M>
 struct Instances {
-  static void launch(const gpu::Launcher& launcher, const Sm80Launch& gemm);
-  static void launch(const gpu::Launcher& launcher, const Sm90Launch& gemm);
+  static void launch(const gpu::Launcher& launcher, const GemmLaunch& gemm);
 };
 
 // Calls `body<V>()` with row `index` of the table as a constant.
@@ -27,14 +26,14 @@ void with_variant(int index, Body body) {
 }
 
 // Calls `body<T, V>()` for a launch's activation type and variant, and instantiates it for every
-// row with this kernel, weights and math.
-template <Kernel K, Weights W, Math M, class Arguments, class Body>
+// row with these weights and math that is, or is not, `Fused`.
+template <bool Fused, Weights W, Math M, class Arguments, class Body>
 void with_instance(const Launch<Arguments>& launch, Body body) {
 #ifdef TWINMOE_FILTERED_OUT
   throw std::runtime_error(kFormatNotBuilt);
 #else
   with_variant(launch.variant, [&]<Variant V>() {
-    if constexpr (V.kernel == K && V.weights == W && V.math == M) {
+    if constexpr ((V.kernel == Kernel::kFused) == Fused && V.weights == W && V.math == M) {
       if (launch.dtype == Dtype::kBfloat16) return body.template operator()<Bfloat16, V>();
       if constexpr (V.takes(Dtype::kFloat16)) return body.template operator()<Float16, V>();
     }

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "common/device.h"
-#include "gemm/sm80/arguments.h"
-#include "gemm/sm90/arguments.h"
+#include "gemm/forward/arguments.h"
 
 namespace twinmoe::gemm {
 
@@ -15,10 +14,8 @@ struct Launch {
   Arguments arguments;
 };
 
-using Sm80Launch = Launch<sm80::Arguments>;
-using Sm90Launch = Launch<sm90::Arguments>;
+using GemmLaunch = Launch<forward::Arguments>;
 
-void launch(const gpu::Launcher& launcher, const Sm80Launch& gemm);
-void launch(const gpu::Launcher& launcher, const Sm90Launch& gemm);
+void launch(const gpu::Launcher& launcher, const GemmLaunch& gemm);
 
 }  // namespace twinmoe::gemm

@@ -24,7 +24,7 @@ struct StreamKScratch {
 // For `partials`, on any GPU: frameworks size the scratch before they know which one it is.
 constexpr int64_t kMaxPartialBytes = 46 << 20;
 
-// A worker's share of `tiles` that have `k_blocks` each, on Hopper. The fix-up costs a few
+// A worker's share of `tiles` that have `k_blocks` each. The fix-up costs a few
 // k-blocks, and one more for each part, so shares are not too small, and a small gain leaves tiles
 // whole.
 TWINMOE_SHARED unsigned stream_k_share(unsigned tiles, unsigned k_blocks, unsigned workers) {

@@ -17,27 +17,13 @@ struct Tile {
   int frags_m;        // m16 fragments of each warp
   int warps;          // that run MMAs
   int blocks_per_sm;  // the most that registers allow
-  int k_blocks = 1;   // in a k-tile of an sm90 prefill tile; see sm90/arguments.h
+  int k_blocks = 1;   // in a k-tile of a prefill tile; see forward/arguments.h
 
   constexpr bool operator==(const Tile&) const = default;
   constexpr int outputs() const { return warps * frags_m * kMmaM; }
   constexpr int panels() const { return outputs() / kAtom; }
   constexpr bool decode() const { return tokens <= 16; }
 };
-
-namespace sm80 {
-
-// Wider codes take fewer outputs, so that four stages fit in sm_89's shared memory.
-constexpr Tile kTile256x8{.tokens = 8, .frags_m = 4, .warps = 4, .blocks_per_sm = 3};
-constexpr Tile kTile256x16{.tokens = 16, .frags_m = 4, .warps = 4, .blocks_per_sm = 2};
-constexpr Tile kTile128x16{.tokens = 16, .frags_m = 2, .warps = 4, .blocks_per_sm = 3};
-constexpr Tile kTile64x16{.tokens = 16, .frags_m = 1, .warps = 4, .blocks_per_sm = 3};
-constexpr Tile kTile64x32{.tokens = 32, .frags_m = 1, .warps = 4, .blocks_per_sm = 2};
-constexpr Tile kTile128x64{.tokens = 64, .frags_m = 2, .warps = 4, .blocks_per_sm = 2};
-
-}  // namespace sm80
-
-namespace sm90 {
 
 // Decode, with mma.sync. Few outputs make many tiles, so that one token still gives most SMs work.
 // The smaller also sorts a small batch by expert itself, which saves a launch.
@@ -62,7 +48,12 @@ constexpr Tile two_warpgroups(int tokens) {
 constexpr Tile kTile256x176 = two_warpgroups(176);
 constexpr Tile kTile256x160 = two_warpgroups(160);
 
-// On the FP8 tensor cores, for 4-bit and for FP8 weights; see sm90/fp8/.
+// Prefill with mma.sync, which has no `setmaxnreg` to move the producers' registers to the
+// consumers. Float32 weights take fewer outputs, so that two stages fit in 99 KB.
+constexpr Tile kMmaTile256x80 = two_warpgroups(80);
+constexpr Tile kMmaTile128x64{.tokens = 64, .frags_m = 1, .warps = 8, .blocks_per_sm = 1};
+
+// On the FP8 tensor cores, for 4-bit and for FP8 weights; see forward/fp8/.
 constexpr Tile kFp8Tile128x352{.tokens = 352, .frags_m = 1, .warps = 8, .blocks_per_sm = 1};
 constexpr Tile kFp8Tile256x128 = two_warpgroups(128);
 constexpr int kFp8Cluster = 2;  // thread blocks that share their loads
@@ -74,5 +65,4 @@ constexpr int kWidthStep = 16;
 // which a short group is summed before it is scaled.
 constexpr int kMaxShortGroupTokens = 64;
 
-}  // namespace sm90
 }  // namespace twinmoe::gemm

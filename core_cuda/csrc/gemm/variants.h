@@ -14,9 +14,9 @@
 namespace twinmoe::gemm {
 
 enum class Kernel {
-  kSm80,   // cp.async and mma.sync
-  kSm90,   // TMA, with producer and consumer warps
-  kFused,  // sm90's tiles, inside expert_parallel/fused/
+  kMma,    // mma.sync, on any GPU
+  kWgmma,  // on sm_90a
+  kFused,  // Hopper's tiles, inside expert_parallel/fused/
 };
 
 // Unquantized weights are 16-bit of the activations' type or of the other, or float32.
@@ -47,6 +47,9 @@ constexpr int bits_of(Weights weights) {
   return std::apply(bits, Codecs<Bfloat16>{})[int(weights)];
 }
 
+// wgmma takes one type for both operands, and unquantized weights keep theirs.
+constexpr bool suits_wgmma(Weights weights) { return weights < Weights::kOtherHalf; }
+
 inline Weights weights_of(const PackedMatrix& matrix, Dtype activations) {
   static_assert(int(Format::kUnquantized) == int(Weights::kSameHalf));  // and so for all before
   const Dtype stored = matrix.codes.dtype;
@@ -56,9 +59,9 @@ inline Weights weights_of(const PackedMatrix& matrix, Dtype activations) {
 
 // What the tensor cores multiply.
 enum class Math {
-  k16Bit,     // the activations' type
-  kFolded,    // float16, with bfloat16 group scales folded into the weights; sm90/fold_scales.cuh
-  kFp8Cores,  // FP8; sm90/fp8/
+  k16Bit,   // the activations' type
+  kFolded,  // float16, with bfloat16 group scales folded into the weights; forward/fold_scales.cuh
+  kFp8Cores,  // FP8; forward/fp8/
 };
 
 // The scale groups that a kernel has main loops for: long ones have 128 inputs or more. A loop that
@@ -86,22 +89,18 @@ struct Variant {
   }
 
   constexpr bool tokens_on_m() const { return math == Math::kFp8Cores && bits() == 8; }
-  constexpr int cluster() const { return math == Math::kFp8Cores ? sm90::kFp8Cluster : 1; }
+  constexpr int cluster() const { return math == Math::kFp8Cores ? kFp8Cluster : 1; }
 
-  // Hopper takes the sm80 kernel only for a layer with weights that wgmma cannot take. One tile
-  // serves that layer's other matrix, should it have another format.
-  constexpr bool compiled_for_hopper() const {
-    return kernel != Kernel::kSm80 || weights >= Weights::kOtherHalf || tile == sm80::kTile128x64;
-  }
+  constexpr bool uses_wgmma() const { return kernel != Kernel::kMma && !tile.decode(); }
 
   // The largest block that it has a main loop for, which may be 0.
   constexpr int most_tokens(Dtype dtype, bool short_groups) const {
     if (!takes(dtype)) return 0;
     if (math == Math::kFp8Cores) return tokens_on_m() && short_groups ? 0 : tile.tokens;
-    if (kernel == Kernel::kSm80 || !scales_accumulators(dtype)) return tile.tokens;
+    if (kernel == Kernel::kMma || !scales_accumulators(dtype)) return tile.tokens;
     if (!short_groups) return groups == Groups::kShort ? 0 : tile.tokens;
     if (tile.frags_m == 2) return groups == Groups::kShort ? tile.tokens : 0;
-    return groups == Groups::kLong ? 0 : std::min(tile.tokens, sm90::kMaxShortGroupTokens);
+    return groups == Groups::kLong ? 0 : std::min(tile.tokens, kMaxShortGroupTokens);
   }
 
   // Whether a group's scale multiplies its accumulators. Other scales go into the weights, exactly.
@@ -123,94 +122,85 @@ using enum Activations;
 // 32, which only `kMaxShortGroupTokens` leave registers for.
 // clang-format off
 constexpr Variant kVariants[] = {
-    // Every GPU from sm_80 on
-    {kSm80, kInt4, sm80::kTile256x8},
-    {kSm80, kInt4, sm80::kTile256x16},
-    {kSm80, kInt4, sm80::kTile128x64},
-    {kSm80, kInt4Asym, sm80::kTile256x8},
-    {kSm80, kInt4Asym, sm80::kTile256x16},
-    {kSm80, kInt4Asym, sm80::kTile128x64},
-    {kSm80, kNvfp4, sm80::kTile256x8},
-    {kSm80, kNvfp4, sm80::kTile256x16},
-    {kSm80, kNvfp4, sm80::kTile128x64},
-    {kSm80, kMxfp4, sm80::kTile256x8},
-    {kSm80, kMxfp4, sm80::kTile256x16},
-    {kSm80, kMxfp4, sm80::kTile128x64},
-    {kSm80, kInt8, sm80::kTile128x16},
-    {kSm80, kInt8, sm80::kTile128x64},
-    {kSm80, kInt8Asym, sm80::kTile128x16},
-    {kSm80, kInt8Asym, sm80::kTile128x64},
-    {kSm80, kFp8, sm80::kTile128x16},
-    {kSm80, kFp8, sm80::kTile128x64},
-    {kSm80, kSameHalf, sm80::kTile64x16},
-    {kSm80, kSameHalf, sm80::kTile128x64},
-    {kSm80, kOtherHalf, sm80::kTile64x16},
-    {kSm80, kOtherHalf, sm80::kTile128x64},
-    {kSm80, kFloat32, sm80::kTile64x32},
+    // Decode
+    {kMma, kInt4, kTile64x8},
+    {kMma, kInt4, kTile64x16},
+    {kMma, kInt4Asym, kTile64x8},
+    {kMma, kInt4Asym, kTile64x16},
+    {kMma, kNvfp4, kTile64x8},
+    {kMma, kNvfp4, kTile64x16},
+    {kMma, kMxfp4, kTile64x8},
+    {kMma, kMxfp4, kTile64x16},
+    {kMma, kInt8, kTile64x8},
+    {kMma, kInt8, kTile64x16},
+    {kMma, kInt8Asym, kTile64x8},
+    {kMma, kInt8Asym, kTile64x16},
+    {kMma, kFp8, kTile64x8},
+    {kMma, kFp8, kTile64x16},
+    {kMma, kSameHalf, kTile64x8},
+    {kMma, kSameHalf, kTile64x16},
+    {kMma, kOtherHalf, kTile64x8},
+    {kMma, kOtherHalf, kTile64x16},
+    {kMma, kFloat32, kTile64x8},
+    {kMma, kFloat32, kTile64x16},
 
-    // Hopper, decode
-    {kSm90, kInt4, sm90::kTile64x8},
-    {kSm90, kInt4, sm90::kTile64x16},
-    {kSm90, kInt4Asym, sm90::kTile64x8},
-    {kSm90, kInt4Asym, sm90::kTile64x16},
-    {kSm90, kNvfp4, sm90::kTile64x8},
-    {kSm90, kNvfp4, sm90::kTile64x16},
-    {kSm90, kMxfp4, sm90::kTile64x8},
-    {kSm90, kMxfp4, sm90::kTile64x16},
-    {kSm90, kInt8, sm90::kTile64x8},
-    {kSm90, kInt8, sm90::kTile64x16},
-    {kSm90, kInt8Asym, sm90::kTile64x8},
-    {kSm90, kInt8Asym, sm90::kTile64x16},
-    {kSm90, kFp8, sm90::kTile64x8},
-    {kSm90, kFp8, sm90::kTile64x16},
-    {kSm90, kSameHalf, sm90::kTile64x8},
-    {kSm90, kSameHalf, sm90::kTile64x16},
+    // Prefill without wgmma
+    {kMma, kInt4, kMmaTile256x80},
+    {kMma, kInt4Asym, kMmaTile256x80},
+    {kMma, kNvfp4, kMmaTile256x80},
+    {kMma, kMxfp4, kMmaTile256x80},
+    {kMma, kInt8, kMmaTile256x80},
+    {kMma, kInt8Asym, kMmaTile256x80},
+    {kMma, kFp8, kMmaTile256x80},
+    {kMma, kSameHalf, kMmaTile256x80},
+    {kMma, kOtherHalf, kMmaTile256x80},
+    {kMma, kFloat32, kMmaTile128x64},
 
     // Hopper, prefill
-    {kSm90, kInt4, sm90::kTile256x64, k16Bit, kLong},
-    {kSm90, kInt4, sm90::kTile256x64, k16Bit, kShort},
-    {kSm90, kInt4, sm90::kTile256x112, k16Bit, kLong},
-    {kSm90, kInt4, sm90::kTile256x176, k16Bit, kLong},
-    {kSm90, kInt4, sm90::kTile256x176, k16Bit, kShort},
-    {kSm90, kInt4Asym, sm90::kTile256x64, k16Bit, kLong},
-    {kSm90, kInt4Asym, sm90::kTile256x64, k16Bit, kShort},
-    {kSm90, kInt4Asym, sm90::kTile256x112, k16Bit, kLong},
-    {kSm90, kInt4Asym, sm90::kTile256x176, k16Bit, kLong},
-    {kSm90, kInt4Asym, sm90::kTile256x176, k16Bit, kShort},
-    {kSm90, kNvfp4, sm90::kTile256x64},
-    {kSm90, kNvfp4, sm90::kTile256x112},
-    {kSm90, kNvfp4, sm90::kTile256x176},
-    {kSm90, kMxfp4, sm90::kTile256x64},
-    {kSm90, kMxfp4, sm90::kTile256x112, k16Bit, kAny, kBfloat16Only},
-    {kSm90, kMxfp4, sm90::kTile256x176, k16Bit, kAny, kBfloat16Only},
-    {kSm90, kInt8, sm90::kTile256x112},
-    {kSm90, kInt8, sm90::kTile256x160},
-    {kSm90, kInt8Asym, sm90::kTile256x112},
-    {kSm90, kInt8Asym, sm90::kTile256x160},
-    {kSm90, kFp8, sm90::kTile256x112},
-    {kSm90, kFp8, sm90::kTile256x160},
-    {kSm90, kSameHalf, sm90::kTile256x112},
-    {kSm90, kSameHalf, sm90::kTile256x176},
-    {kSm90, kInt4, sm90::kTile256x96, kFolded},
-    {kSm90, kInt4, sm90::kTile256x112, kFolded},
-    {kSm90, kInt4, sm90::kTile256x176, kFolded},
+    {kWgmma, kInt4, kTile256x64, k16Bit, kLong},
+    {kWgmma, kInt4, kTile256x64, k16Bit, kShort},
+    {kWgmma, kInt4, kTile256x112, k16Bit, kLong},
+    {kWgmma, kInt4, kTile256x176, k16Bit, kLong},
+    {kWgmma, kInt4, kTile256x176, k16Bit, kShort},
+    {kWgmma, kInt4Asym, kTile256x64, k16Bit, kLong},
+    {kWgmma, kInt4Asym, kTile256x64, k16Bit, kShort},
+    {kWgmma, kInt4Asym, kTile256x112, k16Bit, kLong},
+    {kWgmma, kInt4Asym, kTile256x176, k16Bit, kLong},
+    {kWgmma, kInt4Asym, kTile256x176, k16Bit, kShort},
+    {kWgmma, kNvfp4, kTile256x64},
+    {kWgmma, kNvfp4, kTile256x112},
+    {kWgmma, kNvfp4, kTile256x176},
+    {kWgmma, kMxfp4, kTile256x64},
+    {kWgmma, kMxfp4, kTile256x112, k16Bit, kAny, kBfloat16Only},
+    {kWgmma, kMxfp4, kTile256x176, k16Bit, kAny, kBfloat16Only},
+    {kWgmma, kInt8, kTile256x112},
+    {kWgmma, kInt8, kTile256x160},
+    {kWgmma, kInt8Asym, kTile256x112},
+    {kWgmma, kInt8Asym, kTile256x160},
+    {kWgmma, kFp8, kTile256x112},
+    {kWgmma, kFp8, kTile256x160},
+    {kWgmma, kSameHalf, kTile256x112},
+    {kWgmma, kSameHalf, kTile256x176},
+    {kWgmma, kInt4, kTile256x96, kFolded},
+    {kWgmma, kInt4, kTile256x112, kFolded},
+    {kWgmma, kInt4, kTile256x176, kFolded},
 
     // Hopper, prefill with FP8 activations
-    {kSm90, kInt4, sm90::kFp8Tile128x352, kFp8Cores},
-    {kSm90, kInt4Asym, sm90::kFp8Tile128x352, kFp8Cores},
-    {kSm90, kNvfp4, sm90::kFp8Tile128x352, kFp8Cores},
-    {kSm90, kMxfp4, sm90::kFp8Tile128x352, kFp8Cores},
-    {kSm90, kFp8, sm90::kFp8Tile256x128, kFp8Cores},
+    {kWgmma, kInt4, kFp8Tile128x352, kFp8Cores},
+    {kWgmma, kInt4Asym, kFp8Tile128x352, kFp8Cores},
+    {kWgmma, kNvfp4, kFp8Tile128x352, kFp8Cores},
+    {kWgmma, kMxfp4, kFp8Tile128x352, kFp8Cores},
+    {kWgmma, kFp8, kFp8Tile256x128, kFp8Cores},
 
     // Fused expert parallelism
-    {kFused, kInt4, sm90::kTile64x16},
-    {kFused, kInt4, sm90::kTile256x112},
-    {kFused, kInt4, sm90::kTile256x176},
-    {kFused, kNvfp4, sm90::kTile64x16},
-    {kFused, kNvfp4, sm90::kTile256x112},
-    {kFused, kNvfp4, sm90::kTile256x176},
-    {kFused, kInt4, sm90::kTile256x112, kFolded},
-    {kFused, kInt4, sm90::kTile256x176, kFolded},
+    {kFused, kInt4, kTile64x16},
+    {kFused, kInt4, kTile256x112},
+    {kFused, kInt4, kTile256x176},
+    {kFused, kNvfp4, kTile64x16},
+    {kFused, kNvfp4, kTile256x112},
+    {kFused, kNvfp4, kTile256x176},
+    {kFused, kInt4, kTile256x112, kFolded},
+    {kFused, kInt4, kTile256x176, kFolded},
 };
 // clang-format on
 

@@ -1,5 +1,5 @@
-// Which outputs and tokens of a tile each warp and lane owns. Both GEMM kernels build their context
-// type on this.
+// Which outputs and tokens of a tile each warp and lane owns. The kernels build their context
+// types on this.
 //
 // A tile is `kPanels` panels of 64 outputs. A warp has `kFragsM` m16 fragments of one panel, and
 // all `kFragsN` n8 fragments of tokens. In each pair of those, a lane holds 2 outputs x 2 tokens.

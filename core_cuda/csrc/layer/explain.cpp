@@ -30,7 +30,7 @@ class JsonObject {
 };
 
 // In the order of their enums.
-constexpr const char* kKernels[] = {"sm80", "sm90", "fused"};
+constexpr const char* kKernels[] = {"mma", "wgmma", "fused"};
 constexpr const char* kWeights[] = {"int4",  "int4_asym", "int8",      "int8_asym",  "fp8",
                                     "nvfp4", "mxfp4",     "same_half", "other_half", "float32"};
 constexpr const char* kMaths[] = {"", "folded", "fp8_cores"};
@@ -60,18 +60,8 @@ JsonObject describe(const std::string& kernel, const LaunchConfig& config,
 }
 
 struct Explainer {
-  std::string operator()(const gemm::Sm90Launch& gemm) const {
+  std::string operator()(const gemm::GemmLaunch& gemm) const {
     return explain_gemm(gemm.config, gemm.variant, gemm.arguments, gemm.arguments.layout.stages);
-  }
-
-  std::string operator()(const gemm::Sm80Launch& gemm) const {
-    const gemm::sm80::Arguments& arguments = gemm.arguments;
-    return describe(name_of(gemm::kVariants[gemm.variant]), gemm.config,
-                    arguments.prefetches ? Pdl::kForInputs : Pdl::kForAll)
-        .add("block_rows", arguments.projection.blocks.shape.capacity)
-        .add("stages", gemm::sm80::kStages)
-        .add("stream_k", !arguments.whole_tiles)
-        .str();
   }
 
   std::string operator()(const auto& launch) const {
@@ -90,7 +80,7 @@ std::string explain(const Launch& launch) { return std::visit(Explainer(), launc
 std::string explain(const ScatterGrid& launch) { return Explainer()(launch); }
 
 std::string explain_gemm(const LaunchConfig& config, int variant,
-                         const gemm::sm90::Arguments& arguments, int stages) {
+                         const gemm::forward::Arguments& arguments, int stages) {
   return describe(name_of(gemm::kVariants[variant]), config, arguments.pdl.wait)
       .add("block_rows", arguments.projection.blocks.shape.capacity)
       .add("stages", stages)

@@ -11,7 +11,7 @@ namespace twinmoe::layer {
 std::string explain(const Launch& launch);
 std::string explain(const gpu::ScatterGrid& launch);
 std::string explain_gemm(const gpu::LaunchConfig& config, int variant,
-                         const gemm::sm90::Arguments& arguments, int stages);
+                         const gemm::forward::Arguments& arguments, int stages);
 
 // An array with an object for each row of the table of variants.
 std::string explain_variants();

@@ -14,7 +14,7 @@ namespace twinmoe::layer {
 namespace {
 
 using gemm::Projection;
-using gemm::sm90::UnsortedSlots;
+using gemm::forward::UnsortedSlots;
 
 constexpr int kMaxGatheredColumns = 8192;  // a wider token would crowd out the pipeline's stages
 
@@ -98,11 +98,7 @@ class Planner {
         .unsorted = unsorted_slots(projection),
         .arrivals = workspace_.arrivals + gemms_ * workspace_.arrivals_per_gemm(),
         .pdl = {wait_, trigger_of(projection, gate_leads)}};
-    if (workspace_.tiling.kernel == gemm::Kernel::kSm90) {
-      launches_.push_back(plan_sm90(gemm, device_));
-    } else {
-      launches_.push_back(plan_sm80(gemm, device_));
-    }
+    launches_.push_back(plan_gemm(gemm, device_));
     ++gemms_;
     wait_ = gate_leads ? Pdl::kForOutputs : Pdl::kForInputs, just_grouped_ = false;
   }
@@ -118,7 +114,8 @@ class Planner {
   void run(RowProblem problem) {
     RowShape& shape = problem.shape;
     shape.beside = std::exchange(just_grouped_, false) && !workspace_.tiling.fp8_cores();
-    shape.triggers_early = gemms_ > 0 && in_decode_tile() && !problem_.batches.bounded();
+    shape.triggers_early =
+        gemms_ > 0 && workspace_.tiling.tile.decode() && !problem_.batches.bounded();
     append(plan(problem, device_));
     wait_ = shape.beside || problem_.batches.bounded() ? std::min(wait_, Pdl::kForInputs)
                                                        : Pdl::kForInputs;
@@ -155,11 +152,7 @@ class Planner {
     launches_.push_back(plan_list_batches(listed, problem_.batches));
   }
 
-  bool in_decode_tile() const {
-    return workspace_.tiling.kernel == gemm::Kernel::kSm90 && workspace_.tiling.tile.decode();
-  }
-
-  bool in_smallest_tile() const { return workspace_.tiling.tile == gemm::sm90::kTile64x8; }
+  bool in_smallest_tile() const { return workspace_.tiling.tile == gemm::kTile64x8; }
 
   bool gemms_sort() const {
     return problem_.routed && !problem_.saves && in_smallest_tile() &&
@@ -213,14 +206,16 @@ Plan plan_each(std::span<const LayerProblem> passes, const gpu::Device& device) 
 }  // namespace
 
 Plan plan(const LayerProblem& problem, const gpu::Device& device) {
-  if (problem.unknown_fill) return plan_each(plan_passes(problem), device);
+  if (problem.unknown_fill) return plan_each(plan_passes(problem, device.has_wgmma), device);
   return plan_each({&problem, 1}, device);
 }
 
 int64_t scratch_bytes(const LayerProblem& problem) {
-  int64_t bytes = Workspace(problem, /*has_wgmma=*/false).bytes;
-  for (const LayerProblem& pass : plan_passes(problem))
-    bytes = std::max({bytes, Workspace(pass, false).bytes, Workspace(pass, true).bytes});
+  int64_t bytes = Workspace(problem, /*has_wgmma=*/false).bytes;  // the CPU's
+  for (const bool has_wgmma : {false, true}) {
+    for (const LayerProblem& pass : plan_passes(problem, has_wgmma))
+      bytes = std::max(bytes, Workspace(pass, has_wgmma).bytes);
+  }
   return bytes;
 }
 

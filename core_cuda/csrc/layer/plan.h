@@ -27,9 +27,9 @@
 namespace twinmoe::layer {
 
 using Launch =
-    std::variant<gemm::Sm90Launch, gemm::Sm80Launch, gpu::ClearLaunch, gpu::GroupLaunch,
-                 gpu::ListBatchesLaunch, gpu::ReorderLaunch, gpu::ToFloat16Launch, gpu::RowsLaunch,
-                 gpu::CombineLaunch, gpu::LogitsLaunch, gpu::StagedLogitsLaunch, gpu::TopKLaunch,
+    std::variant<gemm::GemmLaunch, gpu::ClearLaunch, gpu::GroupLaunch, gpu::ListBatchesLaunch,
+                 gpu::ReorderLaunch, gpu::ToFloat16Launch, gpu::RowsLaunch, gpu::CombineLaunch,
+                 gpu::LogitsLaunch, gpu::StagedLogitsLaunch, gpu::TopKLaunch,
                  gpu::ElementwiseLaunch, gpu::QuantizeLaunch, gemm::BackwardLaunch,
                  gemm::FactorCopyLaunch, gemm::FactorProductLaunch, gemm::FactorGradientLaunch,
                  gpu::AdaptedRowsLaunch, gpu::RowTasksLaunch>;

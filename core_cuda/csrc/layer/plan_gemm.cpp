@@ -13,9 +13,9 @@ namespace {
 constexpr int kFp8RasterRows = 2560;
 
 // Where a k-tile's codes, scales and zero points come from, and where in a stage they go.
-void size_loads(const Variant& variant, sm90::Arguments& arguments) {
+void size_loads(const Variant& variant, forward::Arguments& arguments) {
   const PackedMatrix& matrix = arguments.projection.matrix;
-  const sm90::Geometry geometry(variant);
+  const forward::Geometry geometry(variant);
   const int atoms = geometry.atoms, code_bytes = geometry.code_bytes;
   arguments.k_tiles = ceil_div(matrix.atoms(), atoms);
   const int before_last = (arguments.k_tiles - 1) * atoms;
@@ -41,15 +41,15 @@ void size_loads(const Variant& variant, sm90::Arguments& arguments) {
 // tiles of one k-tile gain up to 7%, and a dense layer up to a fifth, unless it runs beside routed
 // experts.
 int most_stages(const LayerProblem& problem, const Variant& variant, int k_tiles) {
-  if (variant.math == Math::kFp8Cores) return sm90::kMaxFp8Stages;
+  if (variant.math == Math::kFp8Cores) return forward::kMaxFp8Stages;
   const Tile tile = variant.tile;
-  if (problem.grouped()) return tile.decode() && k_tiles == 1 ? 2 : sm90::kMaxStages;
-  return problem.in_block ? sm90::kMaxStages : tile.decode() || tile.k_blocks > 1 ? 3 : 4;
+  if (problem.grouped()) return tile.decode() && k_tiles == 1 ? 2 : forward::kMaxStages;
+  return problem.in_block ? forward::kMaxStages : tile.decode() || tile.k_blocks > 1 ? 3 : 4;
 }
 
 // A tile with a short K costs little more than looking up its block and its rows. So such tiles go
 // in runs of one block, as long as enough waves remain to even out the workers' loads.
-void plan_runs(sm90::Arguments& arguments, const Variant& variant, int blocks, int workers) {
+void plan_runs(forward::Arguments& arguments, const Variant& variant, int blocks, int workers) {
   const PackedMatrix& matrix = arguments.projection.matrix;
   const int tiles_m = ceil_div(matrix.rows, variant.tile.outputs() * variant.cluster());
   int& run = arguments.run_length;
@@ -62,33 +62,34 @@ void plan_runs(sm90::Arguments& arguments, const Variant& variant, int blocks, i
 
 }  // namespace
 
-sm90::Arguments plan_loads(const Variant& variant, const LayerProblem& problem,
-                           const Projection& projection) {
-  sm90::Arguments arguments{};
+forward::Arguments plan_loads(const Variant& variant, const LayerProblem& problem,
+                              const Projection& projection) {
+  forward::Arguments arguments{};
   arguments.projection = projection;
   arguments.experts = problem.routing.experts;
   arguments.batch_invariant = problem.batch_invariant;
   size_loads(variant, arguments);
   arguments.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
   if (variant.tokens_on_m())
-    arguments.panel_bytes = arguments.codes.bytes + sizeof(sm90::StageScales) / 2;
+    arguments.panel_bytes = arguments.codes.bytes + sizeof(forward::StageScales) / 2;
   const int capacity = projection.blocks.shape.capacity;
   const int one_block_each = problem.routing.experts * capacity;
   arguments.raster_blocks = std::clamp(problem.likely_slots() / one_block_each, 1, 8);
   if (variant.math == Math::kFp8Cores) arguments.raster_blocks = kFp8RasterRows / capacity;
   // Weights that are read once should not push the inputs out of L2.
   arguments.cache_policy =
-      problem.likely_slots() <= one_block_each ? sm90::kEvictFirst : sm90::kEvictNormally;
+      problem.likely_slots() <= one_block_each ? forward::kEvictFirst : forward::kEvictNormally;
   if (variant.math == Math::kFp8Cores && 5 * problem.likely_slots() > 4 * one_block_each)
-    arguments.cache_policy = sm90::kEvictNormally;
+    arguments.cache_policy = forward::kEvictNormally;
   arguments.full_block_rows = problem.most_rows() > capacity ? capacity : 0;
   return arguments;
 }
 
-sm90::SharedLayout lay_out_shared(const sm90::Geometry& geometry, const sm90::Arguments& arguments,
-                                  int table_bytes, int budget, int most_stages) {
+forward::SharedLayout lay_out_shared(const forward::Geometry& geometry,
+                                     const forward::Arguments& arguments, int table_bytes,
+                                     int budget, int most_stages) {
   const Projection& projection = arguments.projection;
-  sm90::SharedLayout layout{};
+  forward::SharedLayout layout{};
   const int rows = round_up(projection.blocks.shape.capacity, geometry.box_rows);
   layout.panels = rows / kMmaN * geometry.frag_n_bytes;
   if (projection.gathers) layout.panels = geometry.atoms * kAtom * sizeof(int);
@@ -114,12 +115,12 @@ sm90::SharedLayout lay_out_shared(const sm90::Geometry& geometry, const sm90::Ar
   throw std::logic_error("no stage fits shared memory");
 }
 
-Sm90Launch plan_sm90(const GemmRequest& gemm, const gpu::Device& device) {
+GemmLaunch plan_gemm(const GemmRequest& gemm, const gpu::Device& device) {
   const LayerProblem& problem = gemm.problem;
   const Tiling& tiling = gemm.workspace.tiling;
   const int index = choose_variant(tiling, gemm.projection.matrix, problem.dtype);
-  const sm90::Geometry geometry(kVariants[index]);
-  sm90::Arguments arguments = plan_loads(kVariants[index], problem, gemm.projection);
+  const forward::Geometry geometry(kVariants[index]);
+  forward::Arguments arguments = plan_loads(kVariants[index], problem, gemm.projection);
   arguments.unsorted = gemm.unsorted;
   arguments.stream_k_scratch = {gemm.workspace.partials, gemm.arrivals};
   // A shared expert takes from the router only its gate.
@@ -147,41 +148,6 @@ Sm90Launch plan_sm90(const GemmRequest& gemm, const gpu::Device& device) {
       .shared_bytes = tiling.tile.decode() ? occupancy.shared_bytes : arguments.layout.bytes(),
       .clustered = occupancy.cluster > 1};
   return {config, index, problem.dtype, arguments};
-}
-
-Sm80Launch plan_sm80(const GemmRequest& gemm, const gpu::Device& device) {
-  const PackedMatrix& matrix = gemm.projection.matrix;
-  const int index = choose_variant(gemm.workspace.tiling, matrix, gemm.problem.dtype);
-  const Variant& variant = kVariants[index];
-  if (device.has_wgmma && !variant.compiled_for_hopper())
-    throw std::logic_error("planned a kernel that is not compiled");
-  const auto blocks_that_fit = [&](int input_slots) {
-    return device.shared_per_sm / (sm80::shared_bytes(variant, input_slots) + gpu::kReservedShared);
-  };
-  const int blocks_per_sm = std::min(variant.tile.blocks_per_sm, blocks_that_fit(sm80::kStages));
-
-  // Whole input rows stay in shared memory where that costs no occupancy.
-  const int whole_rows = round_up(sm80::kStages, matrix.atoms());
-  const bool resident = blocks_that_fit(whole_rows) >= blocks_per_sm;
-  const sm80::Arguments arguments{
-      .projection = gemm.projection,
-      .stream_k_scratch = {gemm.workspace.partials, gemm.arrivals},
-      // Long runs reuse inputs. Short ones let neighbours share weights, and even out the blocks.
-      .run_length = variant.tile.decode() ? 256
-                    : resident            ? 4
-                                          : 1,
-      .input_slots = resident ? whole_rows : sm80::kStages,
-      .groups_per_atom = std::max(kAtom >> matrix.group_shift, 1),
-      .line_bytes = kAtom * matrix.scales.element_bytes(),
-      // Unsplit tiles sum in one order, whatever the variant.
-      .whole_tiles = gemm.problem.batch_invariant,
-      .inputs_resident = resident,
-      .prefetches = gemm.pdl.reads_weights_early()};
-  const gpu::LaunchConfig config{
-      .grid = {std::min(device.sms * blocks_per_sm, gemm.workspace.max_workers)},
-      .threads = variant.tile.warps * kLanes,
-      .shared_bytes = sm80::shared_bytes(variant, arguments.input_slots)};
-  return {config, index, gemm.problem.dtype, arguments};
 }
 
 }  // namespace twinmoe::layer

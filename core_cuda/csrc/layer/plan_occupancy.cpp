@@ -1,4 +1,4 @@
-// How many thread blocks a Hopper GEMM has, and how they share an SM.
+// How many thread blocks a GEMM has, and how they share an SM.
 //
 // A prefill GEMM has one thread block on each SM. A decode GEMM is bound by memory, and one
 // pipeline draws only part of an SM's share of the bandwidth. So it goes by the tiles for each SM:
@@ -8,12 +8,14 @@
 //   long    up to 1              1                         2 or 4 slices
 //   long    2, or over 4         2                         2 slices
 //   else                         3 or 4, by a cost model   none
+//
+// That is for GPUs like Hopper. Others have room for fewer pipelines, and take `choose_plainly`.
 #include "layer/plan_parts.h"
 
 namespace twinmoe::layer {
 namespace {
 
-static_assert(gemm::sm90::kTile64x16.blocks_per_sm == kMaxPartitions);
+static_assert(gemm::forward::most_pipelines(true) == kMaxPartitions);
 
 // From so many k-tiles on, K is long. That is more than any tile's splits, so each has work.
 constexpr int kMinSplitKTiles = 16;
@@ -28,6 +30,7 @@ class DecodeOccupancy {
       : device_(device), gemm_(gemm), layer_(gemm.problem), k_tile_atoms_(k_tile_atoms) {}
 
   Occupancy choose() const {
+    if (!device_.like_hopper()) return choose_plainly();
     const PackedMatrix& matrix = gemm_.projection.matrix;
     const int64_t per_sm = tiles_per_sm(matrix);
     if (!splits_k(matrix)) {
@@ -49,6 +52,16 @@ class DecodeOccupancy {
   }
 
  private:
+  Occupancy choose_plainly() const {
+    constexpr int kLeastBytes = 48 << 10;  // for three stages of most formats
+    const int pipelines =
+        std::min(device_.shared_per_sm / kLeastBytes, gemm::forward::most_pipelines(false));
+    const PackedMatrix& matrix = gemm_.projection.matrix;
+    if (tiles_per_sm(matrix) == 1 && splits_k(matrix))
+      return {workers(1), partition_bytes(device_, 1), /*slices=*/pipelines};
+    return {workers(pipelines), partition_bytes(device_, pipelines)};
+  }
+
   int k_tiles(const PackedMatrix& matrix) const { return ceil_div(matrix.atoms(), k_tile_atoms_); }
 
   int64_t concurrent_tiles(const PackedMatrix& matrix) const {
@@ -112,12 +125,12 @@ class DecodeOccupancy {
 
 }  // namespace
 
-Occupancy plan_occupancy(const GemmRequest& gemm, const gemm::sm90::Geometry& geometry,
+Occupancy plan_occupancy(const GemmRequest& gemm, const gemm::forward::Geometry& geometry,
                          const gpu::Device& device) {
   const Workspace& workspace = gemm.workspace;
   if (workspace.tiling.tile.decode()) return DecodeOccupancy(device, gemm, geometry.atoms).choose();
   if (workspace.tiling.fp8_cores()) {
-    constexpr int kCluster = gemm::sm90::kFp8Cluster;
+    constexpr int kCluster = gemm::kFp8Cluster;
     const int64_t most = most_tiles(workspace, gemm.projection.matrix);
     return {int(std::min<int64_t>(ceil_div(device.sms - 1, kCluster), most)),
             device.shared_per_block, 1, kCluster};
@@ -134,7 +147,7 @@ int partition_bytes(const gpu::Device& device, int partitions) {
 
 gpu::LaunchConfig pad_to_partition(gpu::LaunchConfig config, const gpu::Device& device,
                                    int partitions) {
-  if (device.major == 9 && config.grid.size() <= partitions * device.sms)
+  if (device.like_hopper() && config.grid.size() <= partitions * device.sms)
     config.shared_bytes = std::max(config.shared_bytes, partition_bytes(device, partitions));
   return config;
 }

@@ -11,21 +11,20 @@ struct GemmRequest {
   const LayerProblem& problem;
   const Workspace& workspace;
   const gemm::Projection& projection;
-  gemm::sm90::UnsortedSlots unsorted;
+  gemm::forward::UnsortedSlots unsorted;
   int* arrivals;  // for its stream-K
   Pdl pdl;
 };
 
-gemm::Sm80Launch plan_sm80(const GemmRequest& gemm, const gpu::Device& device);
-gemm::Sm90Launch plan_sm90(const GemmRequest& gemm, const gpu::Device& device);
+gemm::GemmLaunch plan_gemm(const GemmRequest& gemm, const gpu::Device& device);
 
-// The parts of `plan_sm90` that the fused kernel shares: a k-tile's loads, and a layout with as
+// The parts of `plan_gemm` that the fused kernel shares: a k-tile's loads, and a layout with as
 // many stages as fit in `budget` bytes.
-gemm::sm90::Arguments plan_loads(const gemm::Variant& variant, const LayerProblem& problem,
-                                 const gemm::Projection& projection);
-gemm::sm90::SharedLayout lay_out_shared(const gemm::sm90::Geometry& geometry,
-                                        const gemm::sm90::Arguments& arguments, int table_bytes,
-                                        int budget, int most_stages);
+gemm::forward::Arguments plan_loads(const gemm::Variant& variant, const LayerProblem& problem,
+                                    const gemm::Projection& projection);
+gemm::forward::SharedLayout lay_out_shared(const gemm::forward::Geometry& geometry,
+                                           const gemm::forward::Arguments& arguments,
+                                           int table_bytes, int budget, int most_stages);
 
 struct Occupancy {
   int workers;
@@ -34,7 +33,7 @@ struct Occupancy {
   int cluster = 1;   // thread blocks that make a worker
 };
 
-Occupancy plan_occupancy(const GemmRequest& gemm, const gemm::sm90::Geometry& geometry,
+Occupancy plan_occupancy(const GemmRequest& gemm, const gemm::forward::Geometry& geometry,
                          const gpu::Device& device);
 
 // Under PDL the kernels of a decode layer share each SM. A thread block that finds no room starts

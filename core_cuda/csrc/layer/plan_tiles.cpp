@@ -3,14 +3,14 @@
 #include <optional>
 #include <stdexcept>
 
-#include "gemm/sm90/arguments.h"
+#include "gemm/forward/arguments.h"
 #include "layer/tiling.h"
 
 namespace twinmoe::layer {
 namespace {
 
 using namespace gemm;
-using namespace gemm::sm90;
+using gemm::forward::UnsortedSlots;
 
 // An expert's rows under uniform routing, so many standard deviations above their mean.
 float likely_rows(const LayerProblem& problem, float deviations) {
@@ -38,29 +38,14 @@ constexpr int kThreeStageRows = 72;
 // In a dense layer's block on the FP8 tensor cores. The tile for FP8 weights takes no fewer.
 constexpr int kMinDenseFp8Rows = 128;
 
-bool serves(const Variant& variant, Kernel kernel, Math math, Weights weights) {
-  return variant.kernel == kernel && variant.weights == weights && variant.math == math;
+// Which kernel runs a tile, where `best` is the GPU's.
+Kernel kernel_for(Kernel best, Weights weights, Tile tile) {
+  return best == Kernel::kWgmma && (tile.decode() || !suits_wgmma(weights)) ? Kernel::kMma : best;
 }
 
-// The smallest tile that most experts fit in, so that their weights are read once.
-Tiling choose_sm80(const LayerProblem& problem, bool on_hopper) {
-  const auto find = [&](const PackedMatrix& matrix, float rows) {
-    const Weights weights = weights_of(matrix, problem.dtype);
-    Tile tile{};
-    for (const Variant& variant : kVariants) {
-      if (!serves(variant, Kernel::kSm80, Math::k16Bit, weights)) continue;
-      if (on_hopper && !variant.compiled_for_hopper()) continue;
-      if ((tile = variant.tile).tokens >= rows) break;
-    }
-    return tile;
-  };
-  const Tile tile = find(problem.up, likely_rows(problem, kMargin));
-  const int rows = std::min(tile.tokens, find(problem.last(), tile.tokens).tokens);
-  return {.kernel = Kernel::kSm80,
-          .tile = tile,
-          .blocks = {rows, kMmaN},
-          .stream_k = true,
-          .on_hopper = on_hopper};
+bool serves(const Variant& variant, Kernel best, Math math, Weights weights) {
+  return variant.kernel == kernel_for(best, weights, variant.tile) && variant.weights == weights &&
+         variant.math == math;
 }
 
 // Scaling the accumulators for each short group costs more than a pass that turns the inputs into
@@ -85,14 +70,16 @@ struct Candidate {
   int rows = 0;  // 0 where the table has no such tile
 };
 
-// Hopper's prefill tiles for a layer, from the smallest up.
+// The prefill tiles for a layer, from the smallest up. Without wgmma there is only one.
 struct PrefillTiles {
   Candidate small;   // four warpgroups, with two k-blocks in a k-tile
   Candidate medium;  // four warpgroups
   Candidate large;   // two warpgroups
 
-  PrefillTiles(const LayerProblem& problem, Math math) {
-    const Kernel kernel = problem.fused ? Kernel::kFused : Kernel::kSm90;
+  Math math;
+
+  PrefillTiles(const LayerProblem& problem, Kernel kernel)
+      : math(kernel != Kernel::kMma && folds_scales(problem) ? Math::kFolded : Math::k16Bit) {
     const auto find = [&](const PackedMatrix& matrix) {
       const Weights weights = weights_of(matrix, problem.dtype);
       std::array<Candidate, 3> found;
@@ -108,7 +95,7 @@ struct PrefillTiles {
       return found;
     };
     const auto up = find(problem.up), down = find(problem.last());
-    // Down may take another of the prefill tiles, which all have as many outputs.
+    // Down may take another of the prefill tiles.
     const int down_rows = std::max({down[0].rows, down[1].rows, down[2].rows});
     const auto both = [&](int i) { return Candidate{up[i].tile, std::min(up[i].rows, down_rows)}; };
     small = both(0), medium = both(1), large = both(2);
@@ -129,21 +116,16 @@ struct PrefillTiles {
   }
 };
 
-Math prefill_math(const LayerProblem& problem) {
-  return folds_scales(problem) ? Math::kFolded : Math::k16Bit;
-}
-
 // The tile for the FP8 tensor cores, if they can take the layer. Act-order would mix up the spans
 // of the inputs' scales, LoRA needs those inputs in 16 bits, and their short sums would break batch
 // invariance.
-std::optional<Tiling> choose_fp8_cores(const LayerProblem& problem, int roomy) {
+std::optional<Tiling> choose_fp8_cores(const LayerProblem& problem, Kernel kernel, int roomy) {
   const bool by_token = problem.quantizing == Quantizing::kFp8Token;
   if (!by_token && problem.quantizing != Quantizing::kFp8) return {};
-  if (problem.up.reordered || problem.batch_invariant || problem.fused || problem.lora.rank())
-    return {};
+  if (problem.up.reordered || problem.batch_invariant || problem.lora.rank()) return {};
   const auto find = [&](const PackedMatrix& matrix) {
     return std::ranges::find_if(kVariants, [&](const Variant& variant) {
-      return serves(variant, Kernel::kSm90, Math::kFp8Cores, weights_of(matrix, problem.dtype)) &&
+      return serves(variant, kernel, Math::kFp8Cores, weights_of(matrix, problem.dtype)) &&
              variant.most_tokens(problem.dtype, matrix.short_groups());
     });
   };
@@ -153,7 +135,7 @@ std::optional<Tiling> choose_fp8_cores(const LayerProblem& problem, int roomy) {
   if (up->tokens_on_m()) {
     using enum Activation::Kind;
     if (problem.activation.kind == kGelu || problem.activation.kind == kSitu) return {};
-    return Tiling{Kernel::kSm90, tile, Math::kFp8Cores, {tile.tokens, tile.tokens / 2}};
+    return Tiling{Kernel::kWgmma, tile, Math::kFp8Cores, {tile.tokens, tile.tokens / 2}};
   }
   if (!by_token) return {};
   // More than a kilobyte of scales and zero points in a k-tile would cost the fourth stage.
@@ -162,7 +144,7 @@ std::optional<Tiling> choose_fp8_cores(const LayerProblem& problem, int roomy) {
            (matrix.format == Format::kInt4Asym || matrix.scales.dtype == Dtype::kFloat32);
   };
   const int most = tile.tokens - (crowds(problem.up) || crowds(problem.last()) ? 32 : 0);
-  return Tiling{Kernel::kSm90, tile, Math::kFp8Cores, {std::min(roomy, most), kWidthStep}};
+  return Tiling{Kernel::kWgmma, tile, Math::kFp8Cores, {std::min(roomy, most), kWidthStep}};
 }
 
 // With fewer rows an expert is bound by memory or by converting its weights, and the FP8 cores gain
@@ -213,7 +195,7 @@ int block_limit(const LayerProblem& problem, const PrefillTiles& tiles) {
   return one_block ? tiles.four_warpgroup_rows() : tiles.most_rows();
 }
 
-Tiling choose_sm90(const LayerProblem& problem, Kernel kernel) {
+Tiling choose_tile(const LayerProblem& problem, Kernel kernel) {
   const Tiling decode = choose_decode(problem, kernel);
   if (likely_rows(problem, kMargin) <= kMaxDecodeRows || problem.most_rows() <= kTile64x16.tokens)
     return decode;
@@ -222,18 +204,18 @@ Tiling choose_sm90(const LayerProblem& problem, Kernel kernel) {
   const bool may_split = !problem.batch_invariant && !problem.fused;
   // A stage has room for uneven routing, but no more, as that would cost the pipeline stages.
   const int roomy = round_up(int(likely_rows(problem, 6)), kWidthStep);
-  const std::optional<Tiling> fp8 = choose_fp8_cores(problem, roomy);
+  const std::optional<Tiling> fp8 = choose_fp8_cores(problem, kernel, roomy);
   if (fp8 && problem.grouped() && likely_rows(problem, 0) >= fewest_fp8_rows(problem, *fp8))
     return *fp8;
 
-  const Math math = prefill_math(problem);
-  const PrefillTiles tiles(problem, math);
+  const PrefillTiles tiles(problem, kernel);
   const auto holding = [&](int rows, bool stream_k) -> Tiling {
-    return {kernel, tiles.holding(rows), math, {rows, std::gcd(rows, kWidthStep)}, stream_k};
+    return {kernel, tiles.holding(rows), tiles.math, {rows, std::gcd(rows, kWidthStep)}, stream_k};
   };
-  if (problem.grouped()) return holding(std::min(roomy, block_limit(problem, tiles)), may_split);
+  if (problem.grouped() || kernel == Kernel::kMma)
+    return holding(std::min(roomy, block_limit(problem, tiles)), may_split);
 
-  // A dense layer's rows are known, so it takes the cheapest of all block sizes.
+  // A dense layer's rows are known, so on Hopper it takes the cheapest of all block sizes.
   Tiling best = decode;
   for (int rows = tiles.most_rows(); rows > 0; rows -= kWidthStep) {
     for (const bool stream_k : {false, may_split}) {
@@ -250,25 +232,15 @@ Tiling choose_sm90(const LayerProblem& problem, Kernel kernel) {
   return best;
 }
 
-bool suits_sm90(const LayerProblem& problem) {
-  const Weights up = weights_of(problem.up, problem.dtype);
-  const Weights down = weights_of(problem.last(), problem.dtype);
-  // wgmma takes one type for both operands, and unquantized weights keep theirs.
-  return std::max(up, down) < Weights::kOtherHalf;
-}
-
-// Whether the one can stand in for the other, given room for the rows.
-bool is_similar(Kernel kernel, Tile a, Tile b) {
-  return kernel == Kernel::kSm80 || a.decode() == b.decode();
+Kernel best_kernel(const LayerProblem& problem, bool has_wgmma) {
+  return !has_wgmma ? Kernel::kMma : problem.fused ? Kernel::kFused : Kernel::kWgmma;
 }
 
 }  // namespace
 
 Tiling choose_tiling(const LayerProblem& problem, bool has_wgmma) {
-  if (!has_wgmma || !suits_sm90(problem)) return choose_sm80(problem, has_wgmma);
-  if (problem.fused) return choose_sm90(problem, Kernel::kFused);
-
-  Tiling tiling = choose_sm90(problem, Kernel::kSm90);
+  Tiling tiling = choose_tile(problem, best_kernel(problem, has_wgmma));
+  if (tiling.kernel == Kernel::kFused) return tiling;
   // Running both needs a second permuted copy of the inputs, in the scratch that stream-K leaves.
   tiling.gate_beside_up = tiling.tile.decode() && problem.up.stack == 2 && !problem.dense() &&
                           !problem.batched() &&
@@ -287,20 +259,19 @@ int choose_variant(const Tiling& tiling, const PackedMatrix& matrix, Dtype dtype
   for (int index = 0; index < kVariantCount; ++index) {
     const Variant& variant = kVariants[index];
     if (!serves(variant, tiling.kernel, tiling.math, weights) ||
-        variant.most_tokens(dtype, matrix.short_groups()) < tiling.blocks.capacity ||
-        (tiling.on_hopper && !variant.compiled_for_hopper())) {
+        variant.most_tokens(dtype, matrix.short_groups()) < tiling.blocks.capacity) {
       continue;
     }
     if (variant.tile == tiling.tile) return index;
-    if (similar < 0 && is_similar(tiling.kernel, variant.tile, tiling.tile)) similar = index;
+    if (similar < 0 && variant.tile.decode() == tiling.tile.decode()) similar = index;
   }
   if (similar < 0) throw std::logic_error("chose a tiling that no variant has");
   return similar;
 }
 
-std::vector<LayerProblem> plan_passes(LayerProblem problem) {
+std::vector<LayerProblem> plan_passes(LayerProblem problem, bool has_wgmma) {
   if (!problem.unknown_fill) return {problem};
-  const PrefillTiles tiles(problem, prefill_math(problem));
+  const PrefillTiles tiles(problem, best_kernel(problem, has_wgmma));
   const int medium = tiles.four_warpgroup_rows();
   const int small = tiles.small.rows < medium ? std::min(tiles.small.rows, kThreeStageRows) : 0;
   // For each tile but the largest: the largest mean at which it is chosen, and its most rows.

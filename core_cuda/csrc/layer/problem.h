@@ -15,8 +15,7 @@ namespace twinmoe {
 // experts in one of three ways:
 // - `routed`: by `routing.ids`, and the results are combined into tokens.
 // - in `batches`: they arrive sorted by expert, and y has a row for each.
-// - neither: all take expert 0. They may have float32 routing weights, which must be followed by
-//   enough readable memory for a whole tile.
+// - neither: all take expert 0. They may have float32 routing weights.
 struct LayerProblem {
   int tokens;
   Dtype dtype;  // of addend and y, and of x unless that is in FP8

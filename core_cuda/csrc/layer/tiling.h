@@ -12,12 +12,11 @@ namespace twinmoe::layer {
 // The same for all of a layer's GEMMs, since a change of kernel between them costs 2 us. Only a
 // down in another format may lack the tile, and then takes the most similar.
 struct Tiling {
-  gemm::Kernel kernel;
+  gemm::Kernel kernel;  // the GPU's best; see `kernel_for` in plan_tiles.cpp
   gemm::Tile tile;
   gemm::Math math = gemm::Math::k16Bit;
   BlockShape blocks;
   bool stream_k = false;        // whether workers may share a tile
-  bool on_hopper = false;       // the sm80 kernel runs there; see `Variant::compiled_for_hopper`
   bool gate_beside_up = false;  // gate and up have a GEMM each, and the two run at the same time
   bool requantizes = false;     // the first GEMM's epilogue quantizes the inputs of the second
 
@@ -33,6 +32,6 @@ int choose_variant(const Tiling& tiling, const PackedMatrix& matrix, Dtype dtype
 // `moe_batched` without a hint knows nothing of its load, and no tile suits every load. So it runs
 // the layer in one pass for each tile. The first launch reads the counts, and lists blocks only for
 // the pass whose range they fall in. The other passes' kernels find none, and leave at once.
-std::vector<LayerProblem> plan_passes(LayerProblem problem);
+std::vector<LayerProblem> plan_passes(LayerProblem problem, bool has_wgmma);
 
 }  // namespace twinmoe::layer

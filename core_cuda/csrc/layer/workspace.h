@@ -82,12 +82,10 @@ struct Workspace : Scratch {
 
     take(grouping.blocks, problem.grouped() ? max_blocks : 0);
     take(grouping.row_tokens, routed_rows);
-    take(grouping.row_weights, problem.weighted ? rows + tile_tokens : 0);  // read a tile at a time
-    // Rows that need no sorting have their weights read in place. The exception is batches in the
-    // sm80 kernel, which reads past the weights' end.
+    take(grouping.row_weights, problem.weighted ? rows : 0);
+    // Rows that need no sorting have their weights read in place.
     const Values weights = problem.routing.weights;
-    if (weights.data && weights.dtype == Dtype::kFloat32 && !problem.routed &&
-        (tiling.kernel != gemm::Kernel::kSm80 || !problem.batched()))
+    if (weights.data && weights.dtype == Dtype::kFloat32 && !problem.routed)
       grouping.row_weights = const_cast<float*>(weights.as<float>());
     take(row_factors, tiling.folds() ? rows : 0);
     take(grouping.slot_rows, routed_rows);

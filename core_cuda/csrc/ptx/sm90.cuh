@@ -1,4 +1,4 @@
-// Hopper's instructions: mbarriers, TMA, clusters, setmaxnreg and wgmma.
+// Mbarriers, which sm_80 has too, and Hopper's instructions: TMA, clusters, setmaxnreg and wgmma.
 #pragma once
 
 #include "ptx/memory.cuh"
@@ -11,20 +11,33 @@ constexpr bool kHasWgmma = true;
 constexpr bool kHasWgmma = false;
 #endif
 
-// Separate from `kHasWgmma` because the tests' emulator runs both GEMM kernels from one build, and
-// so sets both.
+// Separate from `kHasWgmma` because the tests' emulator runs both kinds of kernel from one build,
+// and so sets both.
 constexpr bool kMayLackWgmma = !kHasWgmma;
 // The emulator runs a cluster's thread blocks one after the other, so there each works alone.
 constexpr bool kClustersCooperate = true;
+
+// Functions, as the emulator decides for each GPU. `Device::like_hopper` must agree on clusters.
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__ / 100;
+#else
+constexpr int kArchitecture = 0;
+#endif
+constexpr bool has_tma() { return kArchitecture >= 9; }
+constexpr bool has_clusters() { return kArchitecture == 9 || kArchitecture == 10; }
+
+// Orders ordinary accesses and cp.async (the generic proxy) with TMA and wgmma (the async proxy).
+__device__ __forceinline__ void fence_proxy_async() {
+  if constexpr (has_tma()) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // In shared memory. A phase ends when its count of arrivals is reached.
 using Mbarrier = uint64_t;
 
 __device__ __forceinline__ void mbarrier_init(Mbarrier& barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(
-                   shared_address(&barrier)),
-               "r"(arrivals)
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals)
                : "memory");
+  fence_proxy_async();
 }
 
 // Read anew each time, so that nothing derived from it is kept in registers in between.
@@ -68,7 +81,7 @@ __device__ __forceinline__ void arrive_expect_tx(Mbarrier& barrier, unsigned byt
 __device__ __forceinline__ void tma_load(void* shared, const void* global, unsigned bytes,
                                          Mbarrier& barrier, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
@@ -101,16 +114,20 @@ __device__ __forceinline__ void cp_async_arrive(Mbarrier& barrier) {
 }
 
 // Waits for the phase of this parity to end. Only this op's own running kernels can hold it up,
-// and each try sleeps in hardware, so running out of tries means a bug. Trap, and do not hang the
-// GPU.
+// and each try sleeps, so running out of tries means a bug. Trap, and do not hang the GPU.
 __device__ __forceinline__ void wait(Mbarrier& barrier, int parity) {
-  asm volatile(
-      "{.reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
-      "again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;\n"
-      "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x4000000; @p bra again; trap;\n"
-      "done: }" ::"r"(shared_address(&barrier)),
-      "r"(parity)
-      : "memory");
+#if __CUDA_ARCH__ >= 900
+#define TWINMOE_TRY "mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;"
+#else
+#define TWINMOE_TRY \
+  "mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @p bra done; nanosleep.u32 20;"
+#endif
+  asm volatile("{.reg .pred p; .reg .u32 tries; mov.u32 tries, 0; again: " TWINMOE_TRY
+               "add.u32 tries, tries, 1; setp.lt.u32 p, tries, %2; @p bra again; trap;\n"
+               "done: }" ::"r"(shared_address(&barrier)),
+               "r"(parity), "n"(has_tma() ? 1 << 26 : 1 << 30)
+               : "memory");
+#undef TWINMOE_TRY
 }
 
 // `__syncthreads` for only some warps, with `threads` in all. `Id` 0 is `__syncthreads`'s own.
@@ -164,11 +181,6 @@ __device__ __forceinline__ void setmaxnreg_dec() {
 template <int Registers>
 __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
-}
-
-// Makes what cp.async wrote (the generic proxy) visible to wgmma (the async proxy).
-__device__ __forceinline__ void fence_proxy_async() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // The low word of an operand's matrix descriptor: its address, in units of 16 bytes.

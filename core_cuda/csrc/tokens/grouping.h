@@ -13,7 +13,7 @@
 //   blocks       [-----] [-] [-----] [-----]
 //
 // group.cu makes these arrays. A small decode batch skips that launch: the GEMMs sort it themselves
-// and write only `slot_rows`; see gemm/sm90/row_blocks.cuh.
+// and write only `slot_rows`; see gemm/forward/row_blocks.cuh.
 #pragma once
 
 #include "common/scalars.h"

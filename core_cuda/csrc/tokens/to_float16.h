@@ -1,6 +1,6 @@
 // Turns each bfloat16 row into a float16 row and a factor, a power of two that brings it into
-// float16's range. A GEMM with folded scales needs that; see gemm/sm90/fold_scales.cuh. It is exact
-// down to 2^-31 of a row's largest value.
+// float16's range. A GEMM with folded scales needs that; see gemm/forward/fold_scales.cuh. It is
+// exact down to 2^-31 of a row's largest value.
 #pragma once
 
 #include "tokens/grouping.h"

@@ -10,7 +10,7 @@
 
 namespace twinmoe::fused {
 
-namespace sm90 = gemm::sm90;
+namespace forward = gemm::forward;
 
 // What the prologue tasks do to a GEMM's inputs. The first GEMM's also pull them from their owners.
 struct Prologue {
@@ -28,11 +28,11 @@ struct TaskCounts {
 // The rows of a prologue task: one in decode, and otherwise two for each consumer warp.
 constexpr int prologue_rows(gemm::Tile tile) { return tile.decode() ? 1 : 2 * tile.warps; }
 
-// sm90's work item, and what else a task needs. A prologue task has no k-blocks, and its own number
-// in place of `tile_m`.
+// The GEMM's work item, and what else a task needs. A prologue task has no k-blocks, and its own
+// number in place of `tile_m`.
 template <int Tokens>
 struct TaskItem {
-  sm90::WorkItem tile;
+  forward::WorkItem tile;
   float row_weights[Tokens];
   char* outputs[Tokens];  // where each row goes
   int gemm, block;
@@ -44,8 +44,8 @@ constexpr int task_item_bytes(int tokens) {
 }
 
 struct Arguments {
-  sm90::Arguments gemms[2];
-  sm90::SharedLayout layout;  // in place of theirs: both run through one pipeline
+  forward::Arguments gemms[2];
+  forward::SharedLayout layout;  // in place of theirs: both run through one pipeline
   TaskCounts tasks[2];
   Prologue prologues[2];
   FusedProblem problem;

@@ -4,15 +4,15 @@
 #include "expert_parallel/fused/arguments.h"
 #include "expert_parallel/handshake.h"
 #include "expert_parallel/machines.cuh"
-#include "gemm/sm90/context.cuh"
+#include "gemm/forward/context.cuh"
 #include "ptx/system.cuh"
 
 namespace twinmoe::fused {
 
-// A worker is one pipeline of the sm90 GEMM, here without split-K.
+// A worker is one pipeline of the GEMM, here without split-K.
 template <class T, gemm::Variant V>
-struct Context : sm90::Context<T, V> {
-  using Gemm = sm90::Context<T, V>;
+struct Context : forward::Context<T, V> {
+  using Gemm = forward::Context<T, V>;
   using Item = TaskItem<V.tile.tokens>;
   static_assert(sizeof(Item) == task_item_bytes(V.tile.tokens));
 

@@ -18,7 +18,7 @@
 #include "expert_parallel/fused/prologue.cuh"
 #include "expert_parallel/fused/rendezvous.cuh"
 #include "expert_parallel/fused/task_queue.cuh"
-#include "gemm/sm90/kernel.cuh"
+#include "gemm/forward/kernel.cuh"
 #include "tokens/combine.cuh"
 
 namespace twinmoe::fused {
@@ -26,7 +26,7 @@ namespace twinmoe::fused {
 // Returns how many of down's tiles the worker has had.
 template <class Ctx>
 __device__ __forceinline__ int consume_tasks(const Ctx& worker) {
-  sm90::PipelineState state;
+  forward::PipelineState state;
   for (int index = 0;; index = worker.next_item(index)) {
     ptx::wait(worker.full(state.stage), state.phase);
     typename Ctx::Item& item = worker.task(index);
@@ -34,7 +34,7 @@ __device__ __forceinline__ int consume_tasks(const Ctx& worker) {
     if (count == 0) return uniform(item.answered);
     const int gemm = uniform(item.gemm), k_blocks = uniform(item.tile.k_blocks);
     Ctx context(worker, gemm);
-    context.lane = ptx::read_lane();  // see sm90::consume
+    context.lane = ptx::read_lane();  // see forward::consume
     if (k_blocks == 0) {
       worker.release_stage(state.stage);
       state.advance(worker.layout().stages);
@@ -42,10 +42,10 @@ __device__ __forceinline__ int consume_tasks(const Ctx& worker) {
       PrologueTask(context, gemm).run(block, uniform(item.tile.tile_m));
     } else {
       typename Ctx::Acc acc = {};
-      const auto acc_scales = sm90::run_mainloop(context, state, k_blocks, count, acc);
+      const auto acc_scales = forward::run_mainloop(context, state, k_blocks, count, acc);
       context.lane = ptx::read_lane();
       gemm::run_epilogue(context, item.tile.block, item.tile.tile_m,
-                         sm90::epilogue_inputs(item.tile, item.outputs), acc, acc_scales);
+                         forward::epilogue_inputs(item.tile, item.outputs), acc, acc_scales);
     }
     // Nothing here waits for an answer, so those are released all at once, at the end.
     const bool answers = item.gemm == 1 && item.tile.k_blocks > 0;
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(Ctx::kThreads* Ctx::kWorkersPerSm, 1)
     ptx::fence_proxy_async();  // TMA overwrites the rendezvous's shared memory next
     __syncthreads();
     const Ctx worker(arguments);
-    sm90::specialize_warps(
+    forward::specialize_warps(
         worker, [&]() TWINMOE_INLINED { produce_tasks(worker); },
         [&]() TWINMOE_INLINED {
           retire(worker, consume_tasks(worker));

@@ -70,12 +70,13 @@ std::vector<Launch> plan(const FusedProblem& problem, const gpu::Device& device)
     tasks.lead = ceil_div(sms * workers_per_sm, tasks.tiles) + 1;
   }
 
-  sm90::Geometry geometry(variant);
+  forward::Geometry geometry(variant);
   geometry.work_item_bytes = task_item_bytes(tile.tokens);
-  const sm90::Arguments& larger =
-      std::ranges::max(arguments.gemms, {}, &sm90::Arguments::panel_bytes);
+  const forward::Arguments& larger =
+      std::ranges::max(arguments.gemms, {}, &forward::Arguments::panel_bytes);
   const int budget = device.shared_per_block / workers_per_sm / 128 * 128;
-  arguments.layout = layer::lay_out_shared(geometry, larger, sizeof(int), budget, sm90::kMaxStages);
+  arguments.layout =
+      layer::lay_out_shared(geometry, larger, sizeof(int), budget, forward::kMaxStages);
   const gpu::LaunchConfig config{{sms}, workers_per_sm * geometry.threads, device.shared_per_block};
   return {Launch{{config, index, problem.layer.dtype, arguments}}};
 }

@@ -69,7 +69,7 @@ class PrologueTask {
     const int place = __shfl_sync(kWholeWarp, offer.first + offer.count - through, sender) + index;
     const OfferedSlot slot = buffer.slots(sender)[place];
     if (thread_ == 0) {
-      const sm90::Arguments* const gemms = context_.fused.gemms;
+      const forward::Arguments* const gemms = context_.fused.gemms;
       context_.fused.grouping.row_weights[row] = slot.weight;
       scratch.outputs[0][row] = static_cast<char*>(gemms[0].projection.output) +
                                 int64_t{row} * 2 * gemms[1].projection.matrix.columns;

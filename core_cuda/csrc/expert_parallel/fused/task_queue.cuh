@@ -8,8 +8,8 @@
 
 #include "common/progress.cuh"
 #include "expert_parallel/fused/context.cuh"
-#include "gemm/sm90/pipeline_writer.cuh"
-#include "gemm/sm90/row_blocks.cuh"
+#include "gemm/forward/pipeline_writer.cuh"
+#include "gemm/forward/row_blocks.cuh"
 
 namespace twinmoe::fused {
 
@@ -40,9 +40,9 @@ __device__ __forceinline__ unsigned take_task_number(const Ctx& worker) {
   if (Ctx::producer_thread() == 0) number = atomicAdd(&worker.problem().scratch.queue->next, 1);
   if constexpr (Ctx::kProducerWarps > 1) {
     int& shown = *reinterpret_cast<int*>(worker.shared + worker.layout().tables);
-    ptx::named_barrier<sm90::kProducers>(Ctx::kProducerThreads);
+    ptx::named_barrier<forward::kProducers>(Ctx::kProducerThreads);
     if (Ctx::producer_thread() == 0) shown = number;
-    ptx::named_barrier<sm90::kProducers>(Ctx::kProducerThreads);
+    ptx::named_barrier<forward::kProducers>(Ctx::kProducerThreads);
     number = shown;
   }
   return uniform(number);
@@ -50,17 +50,17 @@ __device__ __forceinline__ unsigned take_task_number(const Ctx& worker) {
 
 template <class Ctx>
 __device__ __forceinline__ void produce_task(const Ctx& context, int gemm, Task task,
-                                             sm90::PipelineWriter<Ctx>& writer) {
+                                             forward::PipelineWriter<Ctx>& writer) {
   const Arguments& arguments = context.fused;
   const FusedScratch& scratch = arguments.problem.scratch;
-  const sm90::ListedBlocks blocks(context.projection);
+  const forward::ListedBlocks blocks(context.projection);
   const RowBlock block = blocks.open(task.block, false);
   const int prologues = ceil_div(unsigned(block.count), Ctx::kPrologueRows);
   if (task.prologue && task.index >= prologues) return;
 
   const unsigned before = (gemm ? prologues + arguments.tasks[0].tiles : 0) +
                           (!task.prologue && arguments.tasks[gemm].prologues ? prologues : 0);
-  const sm90::WeightLoader<Ctx> weights(context, block, task.index);
+  const forward::WeightLoader<Ctx> weights(context, block, task.index);
   await_progress(scratch.progress[task.block], before * Ctx::kWarps, [&] {
     if (!task.prologue) weights.prefetch();
   });
@@ -68,20 +68,20 @@ __device__ __forceinline__ void produce_task(const Ctx& context, int gemm, Task 
   writer.acquire_stage(context);
   typename Ctx::Item& item = context.task(writer.item);
   if (Ctx::producer_thread() == 0) item.gemm = gemm, item.block = task.block;
-  const sm90::TileRun run{
+  const forward::TileRun run{
       task.block, task.index, 0, task.prologue ? 0 : context.arguments.k_tiles, {}};
-  sm90::write_work_item(context, blocks, item.tile, block, run);
+  forward::write_work_item(context, blocks, item.tile, block, run);
   if (task.prologue) return writer.send_bare_item(context);
 #pragma unroll 1
   for (int token = Ctx::producer_thread(); token < block.count; token += Ctx::kProducerThreads)
     ptx::cp_async_value(&item.outputs[token], scratch.outputs[gemm] + block.first + token);
-  const sm90::InputLoader<Ctx> inputs(context, blocks, block);
+  const forward::InputLoader<Ctx> inputs(context, blocks, block);
   writer.load_tile(context, weights, inputs, run, block.count);
 }
 
 template <class Ctx>
 __device__ __forceinline__ void produce_tasks(const Ctx& worker) {
-  sm90::PipelineWriter<Ctx> writer;
+  forward::PipelineWriter<Ctx> writer;
   int answered = 0;
   for (;;) {
     const TaskCounts* const tasks = worker.fused.tasks;

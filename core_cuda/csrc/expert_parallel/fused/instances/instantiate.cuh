@@ -11,7 +11,7 @@ using gemm::Weights;
 
 template <Weights W, Math M>
 void Instances<W, M>::launch(const gpu::Launcher& launcher, const Launch& fused) {
-  gemm::with_instance<gemm::Kernel::kFused, W, M>(fused, [&]<class T, gemm::Variant V>() {
+  gemm::with_instance</*Fused=*/true, W, M>(fused, [&]<class T, gemm::Variant V>() {
     launcher.launch<fused_kernel<Context<T, V>>>(fused.config, fused.arguments);
   });
 }

@@ -8,6 +8,9 @@ namespace twinmoe::ptx {
 
 constexpr bool kHasWgmma = true, kMayLackWgmma = true, kClustersCooperate = false;
 
+inline bool has_tma() { return emulator::major >= 9; }
+inline bool has_clusters() { return emulator::major == 9; }
+
 using Mbarrier = emulator::Barrier;
 
 inline int expected_bytes = 0;
