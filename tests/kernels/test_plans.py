@@ -170,7 +170,10 @@ def test_up_and_down_may_take_different_variants_of_one_tile():
     )
     x = Spec((512, 2048), "float16")
     _layer.moe(explainer, x, replace(experts, _down=short), *routing, None, False)
-    assert kernels(gemms(explainer.launches)) == ["wgmma.int4.256x64.long", "wgmma.int4.256x64.short"]
+    assert kernels(gemms(explainer.launches)) == [
+        "wgmma.int4.256x64.long",
+        "wgmma.int4.256x64.short",
+    ]
 
 
 @pytest.mark.parametrize(

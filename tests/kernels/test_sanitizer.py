@@ -88,7 +88,7 @@ def test_split_k(backend, scheme, dtype):
 
 
 def test_linear_shares_tiles(backend):
-    """Only a layer this deep does on Hopper, after a launch that clears their counters."""
+    """Only a layer this deep does, after a launch that clears their counters."""
     dense = random_dense(1040, 8208)
     dense.check(backend, dense.inputs(150))
 

@@ -82,6 +82,27 @@ def test_granite(tokenizer, windows, baseline, format, group_size, rise):
     assert 0.99 < found / baseline < 1 + rise
 
 
+def with_rounded_weights(model):
+    """A copy whose plain experts hold what the FP8 tensor cores would multiply."""
+    copy = tm.from_pretrained(GRANITE, device_map=DEVICE)
+    for source, target in zip(model.modules(), copy.modules(), strict=True):
+        if isinstance(source, tm.MoeBlock):
+            parts = map(torch.frexp, tm.dequantize(source.block.experts))
+            target.requantize(*(torch.ldexp((16 * m).round(), e - 4).bfloat16() for m, e in parts))
+    return copy
+
+
+def test_granite_with_one_fp8_scale_a_token(windows):
+    model = tm.from_pretrained(GRANITE, "int4", group_size=32, device_map=DEVICE)
+    plain = perplexity(model, windows)
+    model = model if DEVICE == "cuda" else with_rounded_weights(model)
+    tm.set_options(model, activations="fp8_token")
+    found = perplexity(model, windows)
+    print(f"\n{DEVICE}: {found:.3f} with fp8_token, and {plain:.3f} with 16-bit activations")
+    assert found != plain
+    assert abs(found / plain - 1) < 0.01
+
+
 _MEASURE = """
 import re, sys, torch, twinmoe.torch as tm
 model = tm.from_pretrained(sys.argv[1], device_map=sys.argv[2])

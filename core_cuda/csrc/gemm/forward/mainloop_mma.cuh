@@ -51,8 +51,8 @@ class MmaMainloop {
   __device__ __forceinline__ void multiply_32_inputs(Weights& weights, const char* inputs,
                                                      int frag_k) {
     constexpr bool kPromotes = How == Scaling::kShortPromote;
-    const unsigned token = unsigned(context_.lane) % 8,
-                   vec = 2 * frag_k + unsigned(context_.lane) / 8;
+    // Read anew, as there is no register to keep the address in.
+    const unsigned lane = ptx::read_lane(), token = lane % 8, vec = 2 * frag_k + lane / 8;
     const char* const row = inputs + token * 2 * kAtom + (vec ^ token) * 16;
     uint32_t tokens[Ctx::kFragsN][4];
     const auto load_step = [&](int step) {
