@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.layers import full_block, random_layer
 from tests.support.threaded_ranks import own_rows, shard
 from tests.support.torch_cases import INTER, E, H, make_block, make_inputs
 from tests.support.torch_ranks import put, ranks, two_ranks  # noqa: F401
+from twinmoe import _ops
 from twinmoe._functional import layer as core
 
 COLLECTIVE = pytest.mark.parametrize("mode", ["low_latency", "high_throughput", "all_gather"])
@@ -107,6 +109,26 @@ def test_jax_has_the_same_bits(ranks, mode, batch_invariant):  # noqa: F811
     function, arguments = sharded(run, make_mesh((2,)), make_case()[:3])
     got = as_named(*tree_map(np.asarray, function(*arguments), jax.Array))
     assert_same_bits(got, on_ranks(ranks, (5, 5), mode=mode, batch_invariant=batch_invariant))
+
+
+def _differentiate_a_failure(rank, world, mode):
+    """Only a GPU returns from a call that has failed, so here the op's verdict is replaced."""
+
+    def failing(op, operands, options):
+        results = call(op, operands, options)
+        return (*results[:-1], results[-1] + 1) if op is _ops.unpack_tokens else results
+
+    call = tm._expert_parallel.call
+    with mock.patch.object(tm._expert_parallel, "call", failing):
+        return _differentiate(rank, world, (3, 7), mode=mode)
+
+
+@two_ranks
+@COLLECTIVE
+def test_a_failed_call_has_no_finite_gradient_for_x(ranks, mode):  # noqa: F811
+    for got in ranks.run(_differentiate_a_failure, mode):
+        assert np.isnan(got["y"]).all()
+        assert np.isnan(got["x"]).all()
 
 
 def _block(rank, world):

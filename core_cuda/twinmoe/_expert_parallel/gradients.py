@@ -1,7 +1,7 @@
 """The way of gradients back through the exchanges of `plan`, each of which is linear.
 
 These functions are the `pull` of `Group.tie`. They send no statements, as the forward pass has
-compared the ranks.
+compared the ranks. If that failed, the gradient of x is NaN.
 """
 
 from typing import Any, NamedTuple
@@ -53,11 +53,11 @@ class Sending(NamedTuple):
     merged: bool  # whether a token's first slot for an expert took the weights of its others
 
     def __call__(self, kept: tuple[Any, ...], d_rows: Any, d_weights: Any) -> tuple[Any, Any]:
-        rows, batch_rows, sizes, ids, weights = kept
+        rows, batch_rows, sizes, failed, ids, weights = kept
         call, group, _, per_slot, _ = self
         d_rows = sum_by_sender(call, d_rows, batch_rows, per_slot)
         answers = send_back(group, d_rows, rows, sizes, per_slot)
-        (dx,) = call(_ops.sum_rows, (answers, rows, None, None, None, None), (False,))
+        (dx,) = call(_ops.sum_rows, (answers, rows, None, None, None, failed), (False,))
 
         if batch_rows is not None:
             d_weights = group.take(d_weights.reshape(-1), batch_rows, d_weights)

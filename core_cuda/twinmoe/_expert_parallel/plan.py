@@ -101,7 +101,7 @@ def send(
     batch_rows = places if batched else None
     if not excess:
         pull = Sending(call, group, terms.num_experts, per_slot, merge_repeats)
-        kept = answer_rows, batch_rows, sizes, ids, group.detach(tokens.weights)
+        kept = answer_rows, batch_rows, sizes, failed, ids, group.detach(tokens.weights)
         x, weights = group.tie((x, weights), (tokens.x, tokens.weights), pull, kept)
     return Dispatched(
         x=x,
