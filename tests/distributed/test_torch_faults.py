@@ -7,6 +7,7 @@ import threading
 import time
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -156,6 +157,9 @@ def _under_ddp(rank, world, folder):
     whole = load(folder, 1)
     shards = load(folder, 1, (rank, 2)), load(folder, 1, tensor_shard=(rank, 2))
     blocks = [tm.MoeBlock(tree_map(torch.clone, block)) for block in shards]
+    weights = (w.bfloat16() for w in tm.dequantize(shards[1].experts))
+    shards += (replace(whole, experts=tm.quantize_experts(*weights, "int4", 32)),)
+    blocks.append(tm.MoeBlock(tree_map(torch.clone, shards[2]), tensor_group=dist.group.WORLD))
     x = tokens(whole)
     model = torch.nn.Linear(64, 64).to(x)
     model.blocks = torch.nn.ModuleList(blocks)
@@ -168,6 +172,28 @@ def _under_ddp(rank, world, folder):
 @two_ranks
 def test_ddp_leaves_each_rank_its_shard(ranks, folders):
     ranks.run(_under_ddp, folders[0])
+
+
+def _count_broadcasts(rank, world, folder, compiled):
+    first, own = (tree_map(torch.clone, load(folder, layer)) for layer in (0, rank))
+    x = tokens(own)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64).to(x), tm.MoeBlock(own))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    assert_same(model[1].block, first)
+    run = torch.compile(wrapped, backend="aot_eager") if compiled else wrapped
+    with mock.patch.object(dist, "_broadcast_coalesced", wraps=dist._broadcast_coalesced) as spy:
+        for _ in range(2):
+            run(x).sum().backward()
+        model.register_buffer("other", torch.full((3,), rank, device=x.device))
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+        wrapped(x).sum().backward()
+    assert [tensor.tolist() for call in spy.call_args_list for tensor in call.args[1]] == [[0] * 3]
+
+
+@two_ranks
+@pytest.mark.parametrize("compiled", [False, True])
+def test_ddp_broadcasts_packed_weights_only_at_the_start(ranks, folders, compiled):
+    ranks.run(_count_broadcasts, folders[0], compiled)
 
 
 class Model:

@@ -31,6 +31,7 @@ from twinmoe.torch import _tensor_parallel
 from twinmoe.torch._adapters import only_adapters_are_wanted
 from twinmoe.torch._arguments import check_tensor, spec_of
 from twinmoe.torch._binding import call
+from twinmoe.torch._data_parallel import broadcast_once
 from twinmoe.torch._group import Group, GroupName, eager_if
 from twinmoe.torch._load import from_numpy, to_numpy
 from twinmoe.torch._packing import FRONTEND
@@ -111,6 +112,7 @@ class _PackedModule(torch.nn.Module):
     """
 
     batch_invariant = False  # for every call
+    _is_cut = False  # known to be a tensor shard, though its experts may not say so
 
     def __init__(self, tree: Any) -> None:
         super().__init__()
@@ -121,7 +123,7 @@ class _PackedModule(torch.nn.Module):
         self._hold(tree)
 
     def _hold(self, tree: Any) -> None:
-        private = ("experts.", "shared.") if _is_shard(tree) else ()
+        private = ("experts.", "shared.") if self._is_cut or _is_shard(tree) else ()
         self._shard: dict[str, Tensor] = {}
         for key, (name, tensor) in zip(self._names, by_name(tree).items(), strict=True):
             if name.startswith(private):
@@ -266,6 +268,9 @@ class _PackedModule(torch.nn.Module):
         return twin
 
 
+broadcast_once(_PackedModule)
+
+
 def _follow(reference: weakref.ref[GroupName] | None) -> GroupName:
     if reference is None or (group := reference()) is None:
         raise RuntimeError("the process group that this module was loaded with is destroyed")
@@ -329,7 +334,8 @@ class MoeBlock(OnRanks, _PackedModule):
         if tensor_group is not None:
             check_type("tensor_group", tensor_group, torch.distributed.ProcessGroup)
             _tensor_parallel.check_shards(block, tensor_group)
-            self.tensor_group = weakref.ref(tensor_group)
+            self.tensor_group, self._is_cut = weakref.ref(tensor_group), tensor_group.size() > 1
+            self._hold(block)
 
     @property
     def block(self) -> Block[Tensor]:
