@@ -28,8 +28,8 @@ class Op:
         converts: whether the mapped operands are weights, and not tokens.
         meets_ranks: whether it waits for other ranks. It must then run even if nothing reads its
             results, and in the order of the program.
-        reports: whether its host code raises for what earlier launches found. A framework must then
-            run that code on every call, where it has the choice.
+        reports: whether on a GPU it can fail after it has returned. A framework that gives it no
+            monitor must then ask for such a failure before each call.
         labels: what users call an operand, where that differs from its name.
     """
 

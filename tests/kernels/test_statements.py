@@ -97,12 +97,13 @@ def test_quantized_experts_can_be_given_a_layer(backend, errors_of):
 
 
 @only("emulated", "guarded-cuda")
-def test_without_a_monitor_a_gpu_raises_by_the_next_call(backend):
+def test_without_a_monitor_a_gpu_raises_or_keeps_the_failure(backend):
     """As in JAX. It raises at once unless good experts have had the same address."""
     inputs, experts = LAYER.inputs(3, 2), loaded(LAYER.experts)
     wrong = tree_map(lambda a: a[[1, 0, 2, 3]], experts)
     with pytest.raises(RuntimeError, match="rank 0 holds expert 1 of 4 as id 0"):  # noqa: PT012
         assert np.isnan(run_on_ranks(backend, wrong, inputs, (3,), "all_gather")).all()
-        run_on_ranks(backend, experts, inputs, (3,), "all_gather")
+        backend.monitors.take_failure(0)
+    backend.monitors.take_failure(0)  # which has forgotten it
     y = run_on_ranks(backend, experts, inputs, (3,), "all_gather")
     assert_close(y, LAYER.expected(*inputs), narrowings=4)

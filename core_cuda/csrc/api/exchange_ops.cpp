@@ -87,8 +87,7 @@ void pack_tokens(const Call& call, Runner& run) {
   // A ragged message has no fixed size, so ranks need not share one.
   slots.claim = read_claim(call, call.text_hash("mode"), call.text_hash("format"), per_slot,
                            ragged ? 0 : slots.capacity);
-  // The unwatched monitor has no flag to read, and XLA may be recording this op, which forbids the
-  // allocations of its first use.
+  // The unwatched monitor has no flag to read.
   const Monitor* const monitor = call.has("monitor") ? find_monitor(call, run) : nullptr;
   if (monitor) slots.claim.alarm = monitor->alarm().raised;
   if (monitor && ragged) slots.ties = &host_ties(run.call.device);
@@ -123,8 +122,6 @@ void unpack_tokens(const Call& call, Runner& run) {
                                     ? Statements::after_counts(sizes.data, world)
                                     : Statements{messages, spread ? tokens / world : 0, spread};
   Monitor* const monitor = find_monitor(call, run);
-  const bool is_unwatched = monitor && !call.has("monitor") && statements.rows_each;
-  if (is_unwatched) monitor->raise_failure();
   Report report{};
   const Incoming slots{.message = messages,
                        .traced_rank = call.optional_array("traced_rank").as<int>(),
@@ -147,7 +144,8 @@ void unpack_tokens(const Call& call, Runner& run) {
                             scatter(call, run, {shape, ScatterJob{slots, inputs, own}});
                           });
   if (report.misfit) throw std::runtime_error(describe(report));
-  if (is_unwatched) monitor->check_if_new(identity.data, {int(run.call.device), run.call.stream});
+  if (monitor && !call.has("monitor") && statements.rows_each)
+    monitor->check_if_new(identity.data, {int(run.call.device), run.call.stream});
 }
 
 }  // namespace twinmoe::ops

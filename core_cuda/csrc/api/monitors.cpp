@@ -54,7 +54,8 @@ Monitor::Monitor(int64_t id, int device) : device_(device) {
 bool Monitor::has_failed() const { return HostThread::acquire(alarm_.report->misfit); }
 
 std::string Monitor::describe_failure() const {
-  return describe(*alarm_.report) + ". Results since then are NaN";
+  return describe(*alarm_.report) +
+         (alarm_.raised ? ". Results since then are NaN" : ". Its result is NaN");
 }
 
 void Monitor::clear() {
@@ -98,6 +99,10 @@ const char* twinmoe_check_monitor(int64_t id) {
 
 const char* twinmoe_clear_monitor(int64_t id) {
   return error_of([&] { for_each_monitor(id, [](Monitor& monitor) { monitor.clear(); }); });
+}
+
+const char* twinmoe_take_failure(int32_t device) {
+  return error_of([&] { Monitor::find(Monitor::kUnwatched, device).raise_failure(); });
 }
 
 const char* twinmoe_judge_counts(void* counts, int32_t rank, int32_t world, int32_t device) {

@@ -27,12 +27,11 @@ class Monitor {
   // No kernel that uses the alarm may be running.
   void clear();
 
-  // For `kUnwatched`: throws for a failure that has been reported, and forgets it. It comes before
-  // a launch, or that call could fail too and leave its report to a later, good one.
+  // For `kUnwatched`: throws for a failure that has been reported, and forgets it.
   void raise_failure();
 
   // For `kUnwatched`, after a launch: waits for the first call with these `experts`, so that wrong
-  // ones raise at once.
+  // ones raise at once. A call that is being recorded cannot wait.
   void check_if_new(const void* experts, gpu::Stream stream);
 
  private:

@@ -86,13 +86,20 @@ TWINMOE_EXPORT void twinmoe_set_interrupt_check(int (*check)(void));
 // of them have ended.
 TWINMOE_EXPORT const char* twinmoe_check_monitor(int64_t id);
 TWINMOE_EXPORT const char* twinmoe_clear_monitor(int64_t id);
+// The failure of a call on this GPU that had no monitor, which is then forgotten. The first use on
+// each GPU allocates, so it must come before any such call is recorded in a graph.
+TWINMOE_EXPORT const char* twinmoe_take_failure(int32_t device);
 // Why the statements do not fit that follow each rank's counts, in host memory. `device`
 // is the one on which this rank wrote its own.
 TWINMOE_EXPORT const char* twinmoe_judge_counts(void* counts, int32_t rank, int32_t world,
                                                 int32_t device);
 
-// One XLA FFI handler per platform runs every op. XLA may replay a `recordable` one's launches.
-TWINMOE_EXPORT void* twinmoe_xla_handler(int cuda, int recordable);
+// An XLA FFI handler, which serves every op, or null for another `kind` than these:
+//   cpu, cuda    run the call
+//   recordable   as cuda, but XLA may record its launches in a graph, and replay them without it
+//   reporting    as cuda, after twinmoe_take_failure
+//   prepare      only twinmoe_take_failure, for the prepare stage
+TWINMOE_EXPORT void* twinmoe_xla_handler(const char* kind);
 TWINMOE_EXPORT void twinmoe_xla_api_version(int* major, int* minor);
 
 #ifdef __cplusplus

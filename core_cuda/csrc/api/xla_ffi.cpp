@@ -98,24 +98,43 @@ XLA_FFI_Error* cpu_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-// XLA may capture a `Recordable` handler's launches in a CUDA graph, and replay them without it.
-template <bool Recordable>
+ffi::Error raise_failure(int32_t device) {
+  const char* const error = twinmoe_take_failure(device);
+  return error ? ffi::Error::Internal(error) : ffi::Error::Success();
+}
+
+constexpr auto kRaiseOrRun = [](int32_t device, auto... call) {
+  const ffi::Error earlier = raise_failure(device);
+  return earlier.failure() ? earlier : run(device, call...);
+};
+
+template <auto Run, ffi::Traits... Traits>
 XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
-  static auto* handler = [] {
-    auto binding =
-        with_call(ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>());
-    return (Recordable ? binding.To(run, {ffi::Traits::kCmdBufferCompatible}) : binding.To(run))
-        .release();
-  }();
+  static auto* handler =
+      with_call(ffi::Ffi::Bind().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>())
+          .To(Run, {Traits...})
+          .release();
+  return handler->Call(frame);
+}
+
+// XLA prepares every op of a program before it records or launches any, even for a replay.
+XLA_FFI_Error* prepare_handler(XLA_FFI_CallFrame* frame) {
+  static auto* handler =
+      ffi::Ffi::BindPrepare().Ctx<ffi::DeviceOrdinal>().To(raise_failure).release();
   return handler->Call(frame);
 }
 
 }  // namespace
 
-void* twinmoe_xla_handler(int cuda, int recordable) {
-  return reinterpret_cast<void*>(!cuda        ? cpu_handler
-                                 : recordable ? cuda_handler<true>
-                                              : cuda_handler<false>);
+void* twinmoe_xla_handler(const char* kind) {
+  const std::unordered_map<std::string_view, XLA_FFI_Handler*> handlers{
+      {"cpu", cpu_handler},
+      {"cuda", cuda_handler<run>},
+      {"recordable", cuda_handler<run, ffi::Traits::kCmdBufferCompatible>},
+      {"reporting", cuda_handler<kRaiseOrRun>},
+      {"prepare", prepare_handler}};
+  const auto found = handlers.find(kind);
+  return found == handlers.end() ? nullptr : reinterpret_cast<void*>(found->second);
 }
 
 void twinmoe_xla_api_version(int* major, int* minor) {

@@ -19,6 +19,7 @@ from twinmoe._weights.formats import FORMATS, HIDDEN_ACTS, MAX_EXPERTS, ceil_div
 
 MAX_TOKENS = 2**20  # of a rank
 STATEMENT_WORDS = 24  # see csrc/expert_parallel/statement.h
+UNWATCHED = -1  # the monitor of the calls that give none; see csrc/api/monitors.h
 
 
 def message_bytes(hidden: int, slots: int, activations: str | None, spread: int) -> int:
@@ -191,8 +192,8 @@ def unpack_tokens(
     With `rows_per_token` they form a batch for each expert instead, and `places` are their rows.
 
     It judges the ranks' statements, which are in the message, or in the `sizes` of a ragged one. If
-    they do not fit it sets `failed` and tells the `monitor`. Without one it raises, though on a GPU
-    that may take until its next call.
+    they do not fit it sets `failed` and tells the `monitor`. Without one it raises, or on a GPU
+    may leave that to `_native.take_failure`.
     """
     check_width("the width of x", hidden_size)
     check_choice("dtype", dtype, ACTIVATION_DTYPES)

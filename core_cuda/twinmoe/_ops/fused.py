@@ -32,7 +32,7 @@ def check_room(world: int, experts_each: int, top_k: int, max_tokens: int) -> No
     check_range("max_tokens", max_tokens, 1, min(MAX_SLOTS // (world * top_k), MAX_TOKENS))
 
 
-@declare(results=("y",), mapped=(), meets_ranks=True, reports=True)
+@declare(results=("y",), mapped=(), meets_ranks=True)
 def leave_fused(x: Spec, traced_rank: Spec | None, buffer: int, rank: int) -> tuple[Spec]:
     """Tells the other ranks of a buffer that this one cannot make their present call.
 
@@ -48,7 +48,6 @@ def leave_fused(x: Spec, traced_rank: Spec | None, buffer: int, rank: int) -> tu
     mapped=(),
     labels={**EXPERT_LABELS, "identity": "experts"},
     meets_ranks=True,
-    reports=True,
 )
 def fused_moe(
     x: Spec,

@@ -3,6 +3,7 @@
 # Parts of JAX have no annotations.
 # mypy: allow-untyped-calls
 
+import atexit
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import jax
 from twinmoe import _native
 from twinmoe._declare import Op, Option
+from twinmoe._ops.exchange import UNWATCHED
 from twinmoe._specs import Spec
 
 
@@ -30,14 +32,23 @@ def _target(op: Op) -> str:
     return f"twinmoe_{op.name.removesuffix('_block')}"
 
 
+def _cuda_handler(op: Op) -> object:
+    """XLA may replay recorded launches without their handler, which could then raise nothing."""
+    handler = _native.xla_handler
+    if not op.reports:
+        return handler("cuda" if op.meets_ranks else "recordable")
+    if jax.__version_info__ < (0, 11):  # can crash as it prepares an op on a slice of a stack
+        return handler("reporting")
+    return {"prepare": handler("prepare"), "execute": handler("recordable")}
+
+
 def register(ops: Sequence[Op]) -> None:
     """Starts no backend. A CPU-only build registers for CUDA too, to give its own error there."""
     _check_api_version()
     for target, op in {_target(op): op for op in ops}.items():
-        # XLA may record launches and replay them, but then no handler could report a missing rank.
-        for platform in "cpu", "CUDA":
-            handler = _native.xla_handler(cuda=platform == "CUDA", recordable=not op.reports)
-            jax.ffi.register_ffi_target(target, handler, platform=platform)
+        jax.ffi.register_ffi_target(target, _native.xla_handler("cpu"))
+        jax.ffi.register_ffi_target(target, _cuda_handler(op), platform="CUDA")
+    atexit.register(_native.check_monitor, UNWATCHED)  # says why a program's last call gave NaN
 
 
 def specs(op: Op, arrays: dict[str, jax.Array]) -> list[Spec | None]:

@@ -67,7 +67,8 @@ def library(gpu):
             subprocess.run(make, check=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         loaded = ctypes.CDLL(shutil.copy(path, folder) if gpu else str(path))
-    for name in "run", "join_buffer", "check_buffer", "check_monitor", "clear_monitor":
+    monitoring = "check_monitor", "clear_monitor", "take_failure"
+    for name in "run", "join_buffer", "check_buffer", *monitoring:
         getattr(loaded, f"twinmoe_{name}").restype = ctypes.c_char_p
     return loaded
 
@@ -83,6 +84,10 @@ def check_monitor(id):
 
 def clear_monitor(id):
     check(library(0).twinmoe_clear_monitor(ctypes.c_int64(id)))
+
+
+def take_failure(gpu):
+    check(library(gpu).twinmoe_take_failure(device))
 
 
 def set_sm_count(count, shared_per_sm=228 << 10, hopper=False, gpu=0):

@@ -23,6 +23,7 @@ inline void bind_buffers(nb::module_& module) {
   module.def("note_error", twinmoe_note_error);
   module.def("check_buffer", [](int id) { check(twinmoe_check_buffer(id)); });
   module.def("check_monitor", [](int64_t id) { check(twinmoe_check_monitor(id)); });
+  module.def("take_failure", [](int32_t device) { check(twinmoe_take_failure(device)); });
   module.def("clear_monitor", [](int64_t id) { check(twinmoe_clear_monitor(id)); });
   module.def("judge_counts", [](uintptr_t counts, int rank, int world, int device) {
     check(twinmoe_judge_counts(reinterpret_cast<void*>(counts), rank, world, device));

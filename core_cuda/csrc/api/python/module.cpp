@@ -40,10 +40,8 @@ NB_MODULE(_native, module) {
   module.def("set_cpu_threads", twinmoe_set_cpu_threads);
   module.def("cuda_architectures", twinmoe_cuda_architectures);
   bind_buffers(module);
-  module.def(
-      "xla_handler",
-      [](bool cuda, bool recordable) { return nb::capsule(twinmoe_xla_handler(cuda, recordable)); },
-      "cuda"_a, "recordable"_a);
+  module.def("xla_handler",
+             [](const char* kind) { return nb::capsule(twinmoe_xla_handler(kind)); });
   module.def("xla_api_version", [] {
     std::pair<int, int> version;
     twinmoe_xla_api_version(&version.first, &version.second);
