@@ -1,13 +1,15 @@
 """Layers whose down, or some of whose experts, have another format than the rest."""
 
-import importlib
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
+import twinmoe.jax
+import twinmoe.torch as tm
 from tests.support import oracle
 from tests.support.harness import HOST, assert_close, assert_same_bits, leaves, only, tree_map
 from tests.support.mixed_checkpoints import remake, three_formats, wide_down
@@ -17,6 +19,8 @@ from tests.support.threaded_ranks import options_of, run_ranks
 from twinmoe import _expert_parallel, _host
 from twinmoe._checkpoints import loading, saving
 from twinmoe._cli.main import main
+from twinmoe.jax.nnx import MoeBlock, update_weights
+from twinmoe.torch._load import from_numpy, to_numpy
 
 frameworks = only("torch", "jax")
 each_kind = pytest.mark.parametrize("make", [wide_down, three_formats])
@@ -46,13 +50,11 @@ def test_compiled(tmp_path):
     checkpoint = three_formats(biased=True)
     want = HOST.moe_block(X, load(checkpoint.save(tmp_path)))
     assert_close(want, checkpoint.output(X), narrowings=NARROWINGS)
-    in_torch, in_jax = map(importlib.import_module, ("twinmoe.torch", "twinmoe.jax"))
     assert_same_bits(
-        np.asarray(jax.jit(in_jax.moe_block)(X, in_jax.load_block(tmp_path, 1, "cpu"))), want
+        np.asarray(jax.jit(twinmoe.jax.moe_block)(X, twinmoe.jax.load_block(tmp_path, 1, "cpu"))),
+        want,
     )
-    module = torch.compile(
-        in_torch.MoeBlock(in_torch.load_block(tmp_path, 1)), backend="eager", fullgraph=True
-    )
+    module = torch.compile(tm.MoeBlock(tm.load_block(tmp_path, 1)), backend="eager", fullgraph=True)
     y = module(torch.from_numpy(X.astype("f4")).bfloat16())
     assert_same_bits(y.float().numpy(), want.astype("f4"))
 
@@ -102,10 +104,6 @@ def test_ranks_may_hold_different_formats(tmp_path, mode, dialect, world):
 
 @each_kind
 def test_a_state_round_trips_between_the_frameworks(tmp_path, make):
-    import twinmoe.jax
-    import twinmoe.torch as tm
-    from twinmoe.jax.nnx import MoeBlock
-
     make().save(tmp_path / "mixed")
     saved = tm.MoeBlock(tm.load_block(tmp_path / "mixed", 1))
     state = saved.state_dict()
@@ -128,8 +126,6 @@ def test_a_state_round_trips_between_the_frameworks(tmp_path, make):
 
 
 def test_requantizing_keeps_downs_format(tmp_path):
-    import twinmoe.torch as tm
-
     checkpoint = wide_down()
     module = tm.MoeBlock(tm.load_block(checkpoint.save(tmp_path), 1))
     gate, up, down = tm.dequantize(module.block.experts)
@@ -167,15 +163,76 @@ def test_a_tree_map_reorders_mixed_experts(backend, tmp_path, move):
         assert_same_bits(HOST.dequantize(load(tmp_path / "saved").experts), wanted)
 
 
-def test_a_tree_map_takes_no_experts_from_another_layer(tmp_path):
-    import twinmoe.jax
-    import twinmoe.torch as tm
-    from twinmoe.jax.nnx import MoeBlock
-
+@pytest.fixture
+def folders(tmp_path):
+    """Two layers of one form."""
     other = three_formats()
     other.tensors |= {n: -a for n, a in other.tensors.items() if n.endswith("weight_scale")}
-    folders = three_formats().save(tmp_path / "one"), other.save(tmp_path / "other")
+    return three_formats().save(tmp_path / "one"), other.save(tmp_path / "other")
 
+
+@pytest.mark.parametrize("count", [1, 4, 8])
+def test_experts_overwritten_array_by_array_are_all_new_or_fail(folders, tmp_path, count):
+    one, two = (tm.MoeBlock(tm.load_block(each, 1)) for each in folders)
+    block = one.block
+    for old, new in zip(*map(jax.tree.leaves, (block.experts, two.block.experts)), strict=True):
+        old[:count] = new[:count]
+
+    def overwrite(path, old, new):
+        return old.at[:count].set(new[:count]) if "experts" in str(path) else old
+
+    first, second = (MoeBlock(twinmoe.jax.load_block(each, 1, "cpu")) for each in folders)
+    nnx.update(first, jax.tree.map_with_path(overwrite, nnx.state(first), nnx.state(second)))
+    x = from_numpy(X)
+    results = to_numpy(one(x)), np.asarray(nnx.jit(lambda module: module(X))(first))
+    if count == 8:
+        want = to_numpy(tm.moe_block(x, replace(block, experts=two.block.experts)))
+        assert_same_bits(results, (want, want))
+        return
+    for result in *results, to_numpy(tm.dequantize(block.experts)[1]):
+        assert not np.isfinite(result.astype("f4")).any()
+    for call in (
+        lambda: one.block,
+        lambda: first.block,
+        lambda: tm.save_block(block, tmp_path / "s"),
+    ):
+        with pytest.raises(ValueError, match="overwritten in part by another layer's"):
+            call()
+
+
+@pytest.mark.parametrize("way", ["torch", "jax", "jit"])
+def test_new_weights_keep_each_experts_format(tmp_path, device, way):
+    checkpoint = three_formats(biased=True)
+    checkpoint.save(tmp_path)
+    module, kind, update, convert = (
+        (tm, tm.MoeBlock, tm.update_weights, from_numpy)
+        if way == "torch"
+        else (twinmoe.jax, MoeBlock, update_weights, jax.numpy.asarray)
+    )
+    gate, up, down = checkpoint.experts
+    weights = {"experts.gate_up_proj": np.concatenate([gate, up], 1), "experts.down_proj": -down}
+    weights |= {f"{n}_bias": np.ones(array.shape[:2], "f4") for n, array in weights.items()}
+    update = nnx.jit(update) if way == "jit" else update
+
+    def updated(order):
+        block = module.load_block(tmp_path, 1, device)
+        moved = jax.tree.map(lambda a: a[np.array(order)] if len(a) > 1 else a, block.experts)
+        model = kind(replace(block, experts=moved))
+        update(model, {name: convert(array[order]) for name, array in weights.items()})
+        return model.block.experts
+
+    order = [5, 3, 0, 7, 1, 2, 6, 4]
+    got = (each.cpu() if way == "torch" else each for each in module.dequantize(updated(order)))
+    for ours, wanted in zip(got, (gate, up, -down), strict=True):
+        errors = oracle.relative_error(np.asarray(ours), wanted[order], axis=(1, 2))
+        assert not errors[[0, 2]].any()  # the plain experts
+        assert errors[4] < 0.01
+        assert errors.max() < 0.15
+    with pytest.raises(ValueError, match=r"experts in mixed formats (take no new|were overwr)"):
+        updated([0, 1, 2, 3, 4, 2, 6, 7])
+
+
+def test_a_tree_map_takes_no_experts_from_another_layer(folders):
     def copy_third(a, b):
         return np.concatenate([b[3:4], a[1:]]) if len(a) > 1 else a
 
@@ -194,8 +251,6 @@ def test_a_tree_map_takes_no_experts_from_another_layer(tmp_path):
 
 
 def test_adapters_follow_their_experts_when_one_replaces_another(tmp_path):
-    import twinmoe.torch as tm
-
     experts, seed = tm.load_block(three_formats().save(tmp_path), 1).experts, torch.Generator()
     shapes = (8, 4, experts.intermediate_size), (8, 128, 4)
     a, b = (torch.randn(shape, generator=seed.manual_seed(0)) for shape in shapes)
@@ -235,8 +290,6 @@ def test_what_cannot_take_mixed_experts_says_so(backend, tmp_path):
 
 
 def test_a_mesh_is_refused(tmp_path):
-    import twinmoe.jax
-
     mesh = jax.make_mesh((2,), ("ep",), devices=jax.devices("cpu")[:2])
     with pytest.raises(ValueError, match=r"experts\.1\.gate_proj.* another format"):
         twinmoe.jax.load_block(

@@ -8,6 +8,7 @@ from numbers import Integral
 from operator import itemgetter
 from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from twinmoe._checkpoints.chunks import Chunk, count_bytes, read_chunks
@@ -34,7 +35,7 @@ from twinmoe._weights import (
 )
 from twinmoe._weights import identity as _identity
 from twinmoe._weights.formats import QUANTIZED_FORMATS, name_formats
-from twinmoe._weights.mixed import close_parts, make_map, sign
+from twinmoe._weights.mixed import close_parts, hash_parts, make_map, sign
 from twinmoe._weights.packing import Form, Stored, pack_experts, pack_weight
 from twinmoe._weights.trees import map_arrays
 
@@ -80,9 +81,13 @@ def _load_mixed(
     used = sorted(set(experts.owners))
     parts = [replace(experts.parts[n], weight_inputs=experts.weight_inputs) for n in used]
     assert experts.identity is not None
+    loaded = tuple(_load_experts(call, target, part, advance) for part in parts)
+    seal = np.array([int(hash_parts(part._identity for part in loaded))], np.int32)
     mixed: MixedExperts[Array] = MixedExperts(
-        _parts=tuple(_load_experts(call, target, part, advance) for part in parts),
+        _parts=loaded,
         _maps=tuple(target.upload(make_map(experts.owners, part)) for part in used),
+        _seal=target.upload(seal),
+        _map_seals=target.upload(seal.repeat(len(experts.owners))),
         _identity=target.upload(experts.identity),
         format=experts.format,
         group_size=experts.group_size,

@@ -11,8 +11,9 @@ import numpy as np
 from twinmoe._checkpoints.families import FAMILIES
 from twinmoe._checkpoints.names import PROJECTION_NAMES
 from twinmoe._checkpoints.stacks import Stacking
+from twinmoe._functional.layer import check_routed
 from twinmoe._specs import FLOAT_DTYPES, INDEX_DTYPES, Spec, check_array, check_type
-from twinmoe._weights import Experts, Weight
+from twinmoe._weights import MixedExperts, Weight
 from twinmoe._weights.formats import HIDDEN_ACTS
 from twinmoe._weights.trees import by_name, join_names
 
@@ -124,7 +125,9 @@ class _Entry(NamedTuple):
         return ((role, cut(part)) for part, role in enumerate(self.roles))
 
 
-def _list_shapes(experts: Experts[Any]) -> dict[str, Shape]:
+def _list_shapes(experts: Any) -> dict[str, Shape]:
+    if isinstance(experts, MixedExperts):  # whose formats all have the same biases
+        experts = experts._parts[0]
     width, hidden = experts.intermediate_size, experts.hidden_size
     shapes: dict[str, Shape] = {}
     for role in _ROLES[not HIDDEN_ACTS[experts.hidden_act] :]:
@@ -160,7 +163,7 @@ def _list_entries(frontend: Frontend, module: Module) -> Iterator[tuple[str, _En
 
     def packed(name: str, weights: Any, shapes: Mapping[str, Shape]) -> _Unit:
         codes = next(array for key, array in by_name(weights).items() if key.endswith("codes"))
-        layers = tuple(codes.shape[:-4])
+        layers = tuple(weights._identity.shape[:-2] if name else codes.shape[:-4])
 
         def write(arrays: Arrays) -> None:
             if name != "experts":
@@ -181,7 +184,7 @@ def _list_entries(frontend: Frontend, module: Module) -> Iterator[tuple[str, _En
         unit = packed("", tree, shapes)
         yield from ((role, _Entry(unit, [role])) for role in shapes)
         return
-    check_type(join_names(label, "experts"), tree.experts, Experts)
+    check_routed(join_names(label, "experts"), tree.experts)
     routed = packed("experts", tree.experts, _list_shapes(tree.experts))
     count = tree.experts._identity.shape[-2]
     routed.held, routed.count = module.share or (range(count), count)

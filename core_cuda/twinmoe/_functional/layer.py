@@ -8,7 +8,7 @@ from twinmoe._declare import Call, Op, Option
 from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_type
 from twinmoe._weights import Array, Block, Experts, Lora, MixedExperts, Router, Weight
 from twinmoe._weights.formats import ceil_div
-from twinmoe._weights.mixed import list_parts, take_part
+from twinmoe._weights.mixed import list_parts, spoil_unless_intact, take_part
 
 Arguments = tuple[tuple[Array | None, ...], tuple[Option, ...]]
 # Those of `_ops.layer.Hints`, in a plain tuple, which is quicker to unpack.
@@ -110,8 +110,8 @@ def moe(
         for part in list_parts(experts):
             own: Any = part.expert_map, x_scales, dtype, hints, lora and take_part(lora, part)
             addend = moe(call, x, part.experts, *same, addend, *own)
-        assert addend is not None
-        return addend
+        summed: Array = spoil_unless_intact(experts, addend)
+        return summed
     arrays, options = expert_arguments(experts, activations, batch_invariant)
     operands = x, x_scales, ids, weights, addend, expert_map, *arrays
     if lora is not None:

@@ -101,6 +101,8 @@ class MixedExperts(RoutedExperts[Array]):
 
     _parts: tuple[Experts[Array], ...] = field(repr=False)  # see mixed.py
     _maps: tuple[Array, ...] = field(repr=False)  # each part's `expert_map`
+    _seal: Array = field(repr=False)  # int32 [1], a hash of the parts' weights
+    _map_seals: Array = field(repr=False)  # int32 [E], the seal that each entry was made for
     _signature: str = field(default="", repr=False, metadata=STATIC)  # see `mixed.sign`
     group_size: int | None = field(metadata=STATIC)
 

@@ -3,10 +3,12 @@
 Their parts hold fewer experts than the layer, in an order that the maps refer to. So each of a
 part's arrays lies behind an extra axis of one entry: a tree map that reorders axis 0 then moves the
 maps alone, and any that cuts or gathers it changes a shape, which `list_parts` refuses.
+
+A map means nothing beside another layer's parts, and writing array by array can put it there. So
+the parts have a seal, and each expert carries a copy that moves with its entries of the maps.
 """
 
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -54,12 +56,32 @@ def close_parts(tree: Any) -> Any:
     return _reshape_parts(tree, 0, (1,))
 
 
-def sign(mixed: MixedExperts[Any]) -> MixedExperts[Any]:
-    """Gives its tree a structure that only the same parts have. Reads their fingerprints.
+def hash_parts(identities: Iterable[Any]) -> Any:
+    """Of their fingerprints in order, in 31 bits, whatever width sums have."""
+    return sum(each.reshape(-1).cumsum(0).sum() for each in identities) & (2**31 - 1)
 
-    A map means nothing beside other parts, so a tree map over two layers must fail.
-    """
-    digest = zlib.crc32(repr([part._identity.tolist() for part in mixed._parts]).encode())
+
+def _is_intact(mixed: MixedExperts[Any]) -> Any:
+    return (mixed._map_seals == mixed._seal).all()
+
+
+def check_intact(mixed: MixedExperts[Any]) -> None:
+    """Waits for the device."""
+    if not _is_intact(mixed):
+        raise ValueError(
+            "experts in mixed formats were overwritten in part by another layer's; load them again"
+        )
+
+
+def spoil_unless_intact(mixed: MixedExperts[Any], result: Any) -> Any:
+    """Gives NaN and Inf where `check_intact` would raise, so that nothing waits."""
+    return result if isinstance(result, Spec) else result / _is_intact(mixed)
+
+
+def sign(mixed: MixedExperts[Any]) -> MixedExperts[Any]:
+    """Gives its tree a structure of its own, so that a tree map over two layers fails at once."""
+    check_intact(mixed)
+    digest = int(hash_parts(part._identity for part in mixed._parts))
     return replace(mixed, _signature=f"mixed formats {digest:08x}, which join no other experts")
 
 
@@ -87,11 +109,16 @@ def list_parts(mixed: MixedExperts[Any]) -> list[Part]:
     return list(map(Part, open_parts(mixed)._parts, mixed._maps))
 
 
+def match_ids(part: Part) -> Any:
+    """[its experts, the layer's], with a 1 where an id means that expert."""
+    places = (part.expert_map * 0 + 1).cumsum(0)[: part.experts.num_experts] - 1
+    return (part.expert_map == places[:, None]) * 1
+
+
 def take_part(lora: Lora[Any], part: Part) -> Lora[Any]:
     """The adapters of a part's experts, from those of the layer's."""
     check_type("lora", lora, Lora)
-    places = (part.expert_map * 0 + 1).cumsum(0)[: part.experts.num_experts] - 1
-    ids = ((part.expert_map == places[:, None]) * 1).argmax(1)
+    ids = match_ids(part).argmax(1)
 
     def take(name: str, array: Any) -> Any:
         if (count := len(array)) != len(part.expert_map):
@@ -118,5 +145,5 @@ def join_parts(
     joined: Any = concatenate(list(arrays))
     starts = accumulate(map(len, arrays[:-1]), initial=0)
     places = sum((own >= 0) * (own + start) for own, start in zip(mixed._maps, starts, strict=True))
-    in_order: Array = joined[places]
+    in_order: Array = spoil_unless_intact(mixed, joined[places])
     return in_order

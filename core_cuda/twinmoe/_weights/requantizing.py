@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from operator import itemgetter
+from typing import Any, cast
 
 from twinmoe._specs import FLOAT_DTYPES, check_array, check_type
-from twinmoe._weights import Array, Experts, Packed, Weight, unpacking
+from twinmoe._weights import Array, Experts, MixedExperts, Packed, Weight, unpacking
 from twinmoe._weights.frontend import Frontend
 from twinmoe._weights.matrices import Scheme
-from twinmoe._weights.packing import Form, Stored, pack_matrices
+from twinmoe._weights.mixed import close_parts, hash_parts, list_parts, match_ids
+from twinmoe._weights.packing import Form, Stored, identify, pack_matrices
 from twinmoe._weights.quantizing import (
     check_weights,
     quantize_matrices,
@@ -16,7 +18,7 @@ from twinmoe._weights.quantizing import (
     with_bias,
 )
 from twinmoe._weights.scales import pair_with_scales, read_steps
-from twinmoe._weights.trees import by_name
+from twinmoe._weights.trees import by_name, map_arrays
 
 # The matrices that are packed together, by name.
 Matrices = dict[str, Stored[Any]]
@@ -107,6 +109,36 @@ def _requantize(frontend: Frontend, like: Any, given: Matrices, steps: float | N
     return replace(like, _gate_up=gate_up, _down=pack("down"))
 
 
+def _check_shapes(frontend: Frontend, like: Any, weights: Any, biases: Any) -> None:
+    check_weights(frontend.describe, like.hidden_act, *weights, *biases)
+    specs = frontend.describe({"the experts": like._identity, "up": weights[1], "down": weights[2]})
+    count, sizes = like.num_experts, (like.intermediate_size, like.hidden_size)
+    for name, shape in ("up", sizes), ("down", sizes[::-1]):
+        check_array(name, specs[name], (count, *shape), FLOAT_DTYPES)
+
+
+def _quantize_mixed(
+    frontend: Frontend, like: MixedExperts[Any], weights: Any, biases: Any, scales: Any
+) -> Any:
+    """Each expert keeps its format."""
+    parts = list_parts(like)
+    _check_shapes(frontend, like, weights, biases)
+    check_steps([like], scales)
+    matches = list(map(match_ids, parts))
+    repeats = sum((each.sum(1) != 1).sum() for each in matches) > 0
+    if frontend.is_concrete(repeats) and repeats:
+        raise ValueError("experts in mixed formats take no new weights once one replaces another")
+    made = []
+    for part, match in zip(parts, matches, strict=True):
+        own = map_arrays(itemgetter(match.argmax(1)), (weights, biases))
+        made.append(quantize_like(frontend, part.experts, own[0], own[1], scales))
+    digest = hash_parts(identify(frontend.call, part._gate_up, part._down) for part in made)
+    seal = frontend.cast(digest, "int32")[None]
+    # A traced call cannot raise, so it leaves the seal broken.
+    seals = frontend.xp.where((like._map_seals == like._seal) & ~repeats, seal, ~seal)
+    return close_parts(replace(like, _parts=tuple(made), _seal=seal, _map_seals=seals))
+
+
 def quantize_like(
     frontend: Frontend,
     like: Experts[Array],
@@ -115,8 +147,9 @@ def quantize_like(
     scales: Any = None,
 ) -> Experts[Array]:
     """The result has the shapes, identity and input scales of `like`. Other dtypes may differ."""
+    if isinstance(like, MixedExperts):
+        return cast(Experts[Array], _quantize_mixed(frontend, like, weights, biases, scales))
     check_type("the module's experts", like, Experts)
-    _, up, down = weights
     _, up_bias, down_bias = biases
     for name, bias, packed in (
         ("up_bias", up_bias, like._gate_up),
@@ -125,11 +158,7 @@ def quantize_like(
         if (bias is None) != (packed.bias is None):
             need, have = ("given", "one") if bias is None else ("None", "none")
             raise ValueError(f"{name} must be {need}, as the experts have {have}")
-    check_weights(frontend.describe, like.hidden_act, *weights, *biases)
-    specs = frontend.describe({"the experts": like._down.codes, "up": up, "down": down})
-    count, sizes = like.num_experts, (like.intermediate_size, like.hidden_size)
-    for name, shape in ("up", sizes), ("down", sizes[::-1]):
-        check_array(name, specs[name], (count, *shape), FLOAT_DTYPES)
+    _check_shapes(frontend, like, weights, biases)
 
     schemes = Scheme(like.format, like.group_size), Scheme(like.down_format, like._down.group_size)
     paired, steps = pair_with_scales(frontend, weights, scales, *schemes)
@@ -157,7 +186,7 @@ def quantize_named(
     arrays: Mapping[str, Array],
 ) -> Any:
     """`quantize_like` by the names of its arguments, or a "weight" [1, N, K] and its "bias"."""
-    if isinstance(like, Experts):
+    if not isinstance(like, Weight):
         biases = arrays.get("gate_bias"), arrays.get("up_bias"), arrays.get("down_bias")
         weights = arrays.get("gate"), arrays["up"], arrays["down"]
         return quantize_like(frontend, like, weights, biases, scales)

@@ -4,7 +4,8 @@ Packed weights appear as the fields of `packing.Stored`, such as "experts.gate.c
 any "experts.input_scales". The entry "description" holds JSON: this format's version, every field
 that is not an array, and for act-order weights "orders": the entries that hold their orders.
 Only a rank's own share of a layer has "experts.identity". Experts in mixed formats always have
-it, and a set of entries for each format, such as "experts.parts.1.gate.codes" and "experts.maps.1".
+it, and a set of entries for each format, such as "experts.parts.1.gate.codes" and "experts.maps.1",
+beside "experts.seal" and "experts.map_seals".
 A module with adapters has "adapters.gate_a" and so on, and "lora_scale".
 """
 

@@ -13,7 +13,7 @@ from twinmoe._host import Host
 from twinmoe._specs import E4M3
 from twinmoe._weights import Array, Experts, MixedExperts, Packed, Weight
 from twinmoe._weights.formats import FORMATS, FP8_BLOCK_ROWS, HIDDEN_ACTS
-from twinmoe._weights.mixed import list_ids, list_parts
+from twinmoe._weights.mixed import check_intact, list_ids, list_parts
 from twinmoe._weights.packing import Stored
 from twinmoe._weights.trees import map_arrays
 from twinmoe._weights.unpacking import unpack
@@ -196,6 +196,7 @@ def split_formats(
     held: Any = weights
     if not isinstance(held, MixedExperts):
         return [Exporter(call, download, weights)]
+    check_intact(held)
     return [
         Exporter(call, download, part, list_ids(download(expert_map), part.num_experts))
         for part, expert_map in list_parts(held)
