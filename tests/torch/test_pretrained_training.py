@@ -19,6 +19,7 @@ from tests.support.small_models import TOKENS, logits, make_tokenizer, save_mode
 from twinmoe.torch._modules import _PackedModule
 
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+SHARED = {"target_modules": ["shared_experts.gate_up_proj"]}
 each_way = pytest.mark.parametrize("way", ["load_adapter", "peft", "beside"])
 
 
@@ -61,11 +62,16 @@ def find_gradients(model, **options):
         ("gpt_oss", EXPERTS),
         ("llama4_text", EXPERTS),
         ("nemotron_h", {"target_parameters": ["experts.up_proj"]}),
+        ("qwen2_moe", {"target_modules": "all-linear"}),  # with the router and the shared gate
+        ("deepseek_v3", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+        ("minimax_m3_vl_text", {"target_parameters": ["gate.weight", "gate_up_proj"], **SHARED}),
         ("dots1", EXPERTS | {"rank_pattern": {"down_proj": 8}}),  # which keeps its own router
     ],
 )
 def test_an_adapter_trains_here_and_runs_on_the_plain_model(tmp_path, device, model_type, options):
-    folder = save_any_model(tmp_path / "model", model_type)
+    # A value that rounds across a clamp loses its whole gradient, and few tokens make that show.
+    settings = {"swiglu_limit": 70.0} if model_type.startswith("minimax") else {}
+    folder = save_any_model(tmp_path / "model", model_type, **settings)
     twin = round_projections(folder)
     model = adapt(load(folder, device_map=device), **{"target_modules": ["o_proj"]} | options)
     model.save_pretrained(tmp_path / "adapter")
@@ -94,17 +100,54 @@ def test_the_plain_models_adapter_runs_here(plain, twin, tmp_path, device, way, 
 
 
 @each_way
-@pytest.mark.parametrize(
-    "options",
-    [{"target_modules": r".*\.(o|down)_proj"}, EXPERTS | {"modules_to_save": ["gate"]}],
-    ids=["shared", "router"],
-)
-def test_an_adapter_for_the_rest_of_a_block_is_refused(tmp_path, way, options):
+def test_the_plain_models_adapter_for_the_rest_of_a_block_runs_here(tmp_path, way):
     folder = save_model(tmp_path / "model", "deepseek_v3")
-    options = {"target_modules": ["o_proj"]} | options
+    targets = {"target_modules": ["shared_experts.up_proj"], "target_parameters": ["gate.weight"]}
+    reference = adapt(load_any_reference(folder), lora_alpha=8, **targets)
+    reference.save_pretrained(tmp_path / "adapter")
+    assert oracle.relative_error(logits(reference), logits(load_any_reference(folder))) > 0.05
+    assert_close(with_adapter(way, folder, tmp_path / "adapter"), reference)
+
+
+@each_way
+def test_an_adapter_with_a_whole_router_is_refused(tmp_path, way):
+    folder = save_model(tmp_path / "model", "deepseek_v3")
+    options = EXPERTS | {"target_modules": ["o_proj"], "modules_to_save": ["gate"]}
     adapt(load_any_reference(folder), **options).save_pretrained(tmp_path / "adapter")
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.(shared|gate).* only on its stacks"):
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.gate.* packed layers are frozen"):
         with_adapter(way, folder, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "message"),
+    [
+        ("gpt_oss", {"bias": "all"}, r"cannot train .*\.bias"),
+        ("gpt_oss", {"bias": "lora_only"}, r"cannot train .*o_proj\.bias"),
+        ("gpt_oss", {"target_parameters": ["down_proj_bias"]}, "cannot adapt down_proj_bias"),
+        ("gpt_oss", {"target_parameters": ["q_proj.weight"]}, "q_proj is packed; name it in"),
+        ("llama4_text", {"target_modules": ["up_proj"], "lora_dropout": 0.1}, "no lora_dropout"),
+    ],
+)
+def test_what_peft_asks_of_a_packed_layer_is_not_passed_over(
+    tmp_path, model_type, options, message
+):
+    round_projections(folder := save_any_model(tmp_path / "model", model_type))
+    with pytest.raises(ValueError, match=message):
+        adapt(load(folder), **{"target_modules": ["o_proj"]} | options).train()(TOKENS)
+
+
+def test_an_adapted_block_compiles_and_gives_its_adapted_router_logits(tmp_path):
+    folder = save_any_model(tmp_path, "qwen2_moe")
+    model, reference = (
+        adapt(each(folder), target_modules="all-linear") for each in (load, load_any_reference)
+    )
+    model.load_state_dict({n: t for n, t in reference.state_dict().items() if "lora" in n}, False)
+    got, want = (
+        each(TOKENS, output_router_logits=True).router_logits[0] for each in (model, reference)
+    )
+    assert oracle.relative_error(got.detach().float(), want.detach()) < 0.01
+    block, x = model.get_decoder().layers[0].mlp, torch.ones(1, 3, 128).half()
+    assert torch.equal(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x))
 
 
 @pytest.mark.parametrize("name", ["gate", "q_proj"])

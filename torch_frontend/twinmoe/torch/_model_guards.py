@@ -4,8 +4,7 @@
 # mypy: allow-untyped-calls
 
 import re
-from collections.abc import Collection, Iterable
-from itertools import accumulate
+from collections.abc import Iterable
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -15,38 +14,42 @@ from torch import Tensor, nn
 from twinmoe._checkpoints.names import BLOCK_NAMES
 from twinmoe.torch._model_layers import PackedExperts
 from twinmoe.torch._modules import Linear, MoeBlock, loading_strictly
+from twinmoe.torch._stand_ins import WHY_FROZEN, Shown
 
 _IN_BLOCK = re.compile(rf"(?:^|\.)layers\.(\d+)\.(?:{'|'.join(BLOCK_NAMES)})\.")
 _IN_EXPERTS = re.compile(r"\.experts\.|_moe\.(?:input|output)_linear\.")
-_WHY = (
-    "as packed weights are frozen, and a MoE block takes adapters only on its stacks of routed "
-    "experts; merge a trained adapter into the plain weights before quantizing"
-)
 
 
 def _refuse_block_adapters(model: Any, names: Iterable[str], converted: bool) -> None:
-    """peft finds no module for most tensors in a packed block, and would drop them.
+    """peft would drop a tensor of a packed block for which it has wrapped nothing.
 
-    Those of routed experts have one if peft has wrapped any, unless they are `converted` already
-    and still left over.
+    Those of routed experts have a place if it has wrapped any. Names that are `converted` already
+    are those left over.
     """
     modules = dict(model.named_modules())
-    packed = {int(name.split(".")[-2]) for name, m in modules.items() if isinstance(m, MoeBlock)}
-    wrapped = not converted and any(hasattr(each, "parameter_name") for each in modules.values())
+    blocks = {
+        int(name.split(".")[-2]): name for name, m in modules.items() if isinstance(m, MoeBlock)
+    }
+    wrapped = {name for name, each in modules.items() if hasattr(each, "lora_A") and not converted}
     for name in names:
-        in_block = (match := _IN_BLOCK.search(name)) and int(match[1]) in packed
-        if not wrapped if _IN_EXPERTS.search(name) else in_block:
-            raise ValueError(f"the adapter's {name} cannot be applied, {_WHY}")
+        if _IN_EXPERTS.search(name):
+            placed = any(each.endswith(".experts") for each in wrapped)
+        elif (match := _IN_BLOCK.search(name)) and (block := blocks.get(int(match[1]))):
+            placed = f"{block}.{name[match.end() :].partition('.lora_')[0]}" in wrapped
+        else:
+            continue
+        if not placed:
+            raise ValueError(f"the adapter's {name} cannot be applied, {WHY_FROZEN}")
 
 
-def refuse_packed_targets(config: Any, tensors: Iterable[str], packed: Collection[str]) -> None:
-    """peft would train nothing of `modules_to_save` there. `tensors` are the plain model's."""
-    whole = tuple(getattr(config, "modules_to_save", None) or ())
-    prefixes = tuple(f"{name}." for name in packed)
-    for name in sorted(each for each in tensors if each.startswith(prefixes)):
-        modules = accumulate(name.split(".")[:-1], "{}.{}".format)
-        if any(each.endswith(whole) and f"{each}.".startswith(prefixes) for each in modules):
-            raise ValueError(f"peft cannot train {name}, {_WHY}")
+def refuse_packed_targets(model: nn.Module) -> None:
+    """Once peft has wrapped its targets."""
+    for name, module in model.named_modules():
+        if hasattr(module, "parameter_name") and isinstance(module.base_layer, Linear):
+            raise ValueError(f"{name} is packed; name it in target_modules, not target_parameters")
+        copies = module._modules.get("modules_to_save")
+        if copies and any(isinstance(each, Shown) for each in copies.modules()):
+            raise ValueError(f"modules_to_save cannot have {name}, {WHY_FROZEN}")
 
 
 def refuse_steered_beams(model: nn.Module) -> None:

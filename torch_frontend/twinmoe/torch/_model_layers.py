@@ -1,5 +1,6 @@
 """The packed modules of a transformers model, each called as the one that it replaces was."""
 
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -7,14 +8,25 @@ import torch
 from torch import Tensor, nn
 from twinmoe import _expert_parallel as _parallel
 from twinmoe._functional import layer as _layer
-from twinmoe._weights import Block, Experts, Lora
-from twinmoe.torch._adapters import ShowsStacks, Stacks, StandIn, gather_lora
+from twinmoe._weights import Block, Experts, Lora, Router
+from twinmoe.torch._adapters import Stacks, add_adapters, gather_lora, gather_shared_lora
 from twinmoe.torch._binding import call
 from twinmoe.torch._group import Group, eager_if
 from twinmoe.torch._modules import Linear, MoeBlock, OnRanks, _PackedModule, _rows
+from twinmoe.torch._stand_ins import AsLinear, Shown, mirror
 
 # It sends only what each rank needs, and so takes prompts of any length.
 _MODE = "high_throughput"
+
+# What transformers calls the submodules of a block.
+_PARTS = {
+    "experts": "experts",
+    "gate": "router",
+    "router": "router",
+    "shared_expert": "shared",
+    "shared_experts": "shared",
+    "shared_expert_gate": "shared_gate",
+}
 
 
 class ModelLayer(OnRanks):
@@ -29,28 +41,12 @@ class ModelLayer(OnRanks):
     stacks: Stacks | None = None
 
 
-class _AsLinear(nn.Linear):
-    def __init__(self) -> None:
-        nn.Module.__init__(self)
-
-
-class ModelLinear(ModelLayer, Linear, _AsLinear):
-    """It is an `nn.Linear` so that peft takes it."""
-
-    def _stand_in(self, *shape: int) -> Any:
-        return StandIn.make(shape, torch.bfloat16, self._tree()._packed.codes.device)
-
-    @property
-    def weight(self) -> Any:  # type: ignore[override]
-        return self._stand_in(self.out_features, self.in_features)
-
-    @property
-    def bias(self) -> Any:  # type: ignore[override]
-        return None if self._tree()._packed.bias is None else self._stand_in(self.out_features)
+class ModelLinear(ModelLayer, Shown, Linear, AsLinear):
+    """peft runs its own wrapper around it, which adds an adapter to its output."""
 
 
 class ModelBlock(ModelLayer, MoeBlock):
-    """Its submodule `experts` is only for peft to find. `inputs`, if a list, collects them."""
+    """Its submodules are only for peft to find. `inputs`, if a list, collects them."""
 
     inputs: list[Tensor] | None = None
     jitter_noise = 0.0  # as in Mixtral's block
@@ -58,17 +54,25 @@ class ModelBlock(ModelLayer, MoeBlock):
     def __init__(self, block: Block[Tensor]) -> None:
         super().__init__(block)
         self.mode = _MODE
+        self._parts: dict[str, str] = {}  # the submodules' names, by the field of `Block`
 
-    def replace_stacks(self, stacks: Stacks, device: torch.device) -> None:
-        self.stacks, self.experts = stacks, ShowsStacks()
-        self.experts.show(stacks, device)
+    def show(self, name: str, plain: nn.Module, device: torch.device) -> None:
+        self.jitter_noise = getattr(plain, "jitter_noise", 0.0)
+        for key, child in plain.named_children():
+            if key in _PARTS:
+                self._parts[_PARTS[key]] = key
+                self.add_module(key, mirror(f"{name}.{key}", child, device))
+
+    def _find_wrapper(self, part: str) -> Any:
+        module = self._modules[self._parts[part]] if part in self._parts else None
+        return None if isinstance(module, Shown) else module
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.training and self.jitter_noise > 0:
             x = x * torch.empty_like(x).uniform_(1 - self.jitter_noise, 1 + self.jitter_noise)
         if self.inputs is not None:
             self.inputs.append(x)
-        if self.stacks and not isinstance(wrapper := self._modules["experts"], ShowsStacks):
+        if self.stacks and (wrapper := self._find_wrapper("experts")) is not None:
             if kwargs.get("lora") is not None or self.lora is not None:
                 raise ValueError("a block with peft's adapters on its experts takes no other lora")
             kwargs["lora"] = gather_lora(
@@ -76,11 +80,50 @@ class ModelBlock(ModelLayer, MoeBlock):
             )
         return super().forward(x, *args, **kwargs)
 
+    def _adapted(self) -> Any:
+        block = self._tree()
+        if (wrapper := self._find_wrapper("router")) is not None:
+            weight = add_adapters(block.router.weight, wrapper)
+            block = replace(block, router=replace(block.router, weight=weight))
+        if (wrapper := self._find_wrapper("shared_gate")) is not None:
+            block = replace(block, shared_gate=add_adapters(block.shared_gate, wrapper))
+        return block
+
+    def _run(
+        self,
+        x: Tensor,
+        block: Block[Tensor],
+        activations: str | None,
+        batch_invariant: bool,
+        token_ids: Tensor | None,
+        padding: Tensor | None,
+        lora: Lora[Tensor] | None,
+    ) -> Tensor:
+        """No op takes adapters for a shared expert, so one that has them runs as a routed one."""
+        options = activations, batch_invariant, token_ids, padding, lora
+        shared = block.shared
+        if shared is None or (own := gather_shared_lora(self._find_wrapper("shared"))) is None:
+            return super()._run(x, block, *options)
+        y = super()._run(x, replace(block, shared=None, shared_gate=None), *options)
+        ids, weights = x.new_zeros(len(x), 1, dtype=torch.int32), x.new_ones(len(x), 1)
+        if block.shared_gate is not None:
+            gate = Router(weight=block.shared_gate, top_k=1, scoring="sigmoid", renormalize=False)
+            weights = _layer.route(call, x, gate)[1]
+        if padding is not None:
+            ids = ids.masked_fill(padding[:, None], -1)
+        activations = None if shared.format == "unquantized" else activations
+        return _layer.moe(call, x, shared, ids, weights, activations, batch_invariant, y, lora=own)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Settles the keys that torch would leave to the stand-ins, until after the writing."""
+        own = self._expected_keys(state_dict, prefix)
+        parts = tuple(f"{prefix}{name}." for name in self._parts.values())
+        for key in sorted(state_dict.keys() - own):
+            if key.startswith(parts) and ".lora_" not in key:
+                others[3].append(key)  # as unexpected
+                del state_dict[key]
         super()._load_from_state_dict(state_dict, prefix, *others)
-        for key in self._expected_keys(
-            state_dict, prefix
-        ):  # which `experts` would take for its own
+        for key in own:
             state_dict.pop(key, None)
 
 
@@ -98,7 +141,7 @@ class HashingBlock(ModelBlock):
         return super().forward(x, *args, **{"token_ids": input_ids} | kwargs)
 
 
-class PackedExperts(ModelLayer, ShowsStacks, _PackedModule):
+class PackedExperts(ModelLayer, Shown, _PackedModule):
     """`moe` behind transformers' experts interface, for a model that keeps its own router."""
 
     activations: str | None = None
@@ -111,10 +154,6 @@ class PackedExperts(ModelLayer, ShowsStacks, _PackedModule):
     def experts(self) -> Experts[Tensor]:
         experts: Experts[Tensor] = self._tree().experts
         return experts
-
-    def replace_stacks(self, stacks: Stacks, device: torch.device) -> None:
-        self.stacks = stacks
-        self.show(stacks, device)
 
     def forward(
         self,

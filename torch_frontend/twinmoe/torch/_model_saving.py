@@ -150,9 +150,8 @@ def _extend(base: Any) -> Any:
 
     class Packed(base):  # type: ignore[misc]
         def __setattr__(self, name: str, value: Any) -> None:
-            if name == "peft_config" and (origin := vars(self).get("_origin")):
-                for config in value.values():
-                    refuse_packed_targets(config, origin.tensors, origin.places)
+            if name == "peft_config":
+                refuse_packed_targets(self)
             super().__setattr__(name, value)
 
         def _beam_search(self, *args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,6 @@ from twinmoe._weights.mixed import sign_again
 from twinmoe._weights.packing import Stored
 from twinmoe._weights.trees import by_name, map_arrays, map_named
 from twinmoe.torch import _tensor_parallel
-from twinmoe.torch._adapters import only_adapters_are_wanted
 from twinmoe.torch._arguments import check_tensor, spec_of
 from twinmoe.torch._binding import call
 from twinmoe.torch._data_parallel import broadcast_once
@@ -37,6 +36,7 @@ from twinmoe.torch._load import from_numpy, to_numpy
 from twinmoe.torch._packing import FRONTEND
 from twinmoe.torch._private import pytree as _pytree
 from twinmoe.torch._replay import REPLAYER, Steering
+from twinmoe.torch._stand_ins import only_adapters_are_wanted
 
 Made = TypeVar("Made")
 
@@ -404,7 +404,7 @@ class MoeBlock(OnRanks, _PackedModule):
         lora: Lora[Tensor] | None = None,
     ) -> Tensor:
         """As `moe_block`, with `x` [..., H], `token_ids` and `padding` [...] and `ids` [..., k]."""
-        rows, block, token_ids = _rows(x), self._tree(), _flatten("token_ids", token_ids, x)
+        rows, block, token_ids = _rows(x), self._adapted(), _flatten("token_ids", token_ids, x)
         activations = self.activations if activations is None else activations
         batch_invariant = self.batch_invariant or batch_invariant
         if ids is not None:
@@ -425,6 +425,10 @@ class MoeBlock(OnRanks, _PackedModule):
         rows, block = _tensor_parallel.enter(rows, block, *summing)
         y = self._run(rows, block, *options)
         return _tensor_parallel.leave(y, rows, padded, *summing).view(x.shape)
+
+    def _adapted(self) -> Any:
+        """The block that a call runs."""
+        return self._tree()
 
     def _run(
         self,

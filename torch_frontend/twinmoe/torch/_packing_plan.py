@@ -49,7 +49,7 @@ class Pending(nn.Module):
         super().__init__()
         self.stored_name, self.stored, self._kind = stored_name, stored, kind
         self.stacks: Stacks | None = None
-        self.jitter_noise = 0.0
+        self.replaces: tuple[str, nn.Module]  # by name; in a tuple, so that it is no submodule
         self.register_buffer("marker", torch.empty(1), persistent=False)
 
     def load(self, advance: Callable[[int], None]) -> Any:
@@ -61,11 +61,8 @@ class Pending(nn.Module):
         else:
             load = _loading.load_layer if isinstance(stored, StoredLayer) else _loading.load_routed
             module = self._kind(load_to(device, load, stored, advance))
-        module.stored_name = self.stored_name
-        if self.jitter_noise:
-            module.jitter_noise = self.jitter_noise
-        if self.stacks:
-            module.replace_stacks(self.stacks, device)
+        module.stored_name, module.stacks = self.stored_name, self.stacks
+        module.show(*self.replaces, device)
         return module
 
 
@@ -178,9 +175,7 @@ def _refuse_codes(stored: StoredModel, names: Names) -> None:
 def _describe_stacks(module: Any) -> Stacks:
     experts = getattr(module, "experts", module)
     stacking = find_stacking(experts) if is_seam(experts) else FAMILIES["llama4"].stacking
-    shapes = {name: each.shape for name, each in experts.named_parameters() if each.ndim == 3}
-    is_transposed = getattr(experts, "is_transposed", False)
-    return Stacks(shapes, experts.down_proj.dtype, stacking, is_transposed)
+    return Stacks(len(experts.down_proj), stacking, getattr(experts, "is_transposed", False))
 
 
 def _narrow_norms(model: Any) -> None:
@@ -203,11 +198,11 @@ def place_pending(
         raise ValueError(f"{stored.tensors.origin}: the config gives the model no MoE layer")
     for name, pending in layers:
         pending.stacks = _describe_stacks(model.get_submodule(name))
-        pending.jitter_noise = getattr(model.get_submodule(name), "jitter_noise", 0.0)
         assert isinstance(pending.stored, StoredRouted)
         pending.stored = replace(pending.stored, experts=convert(pending.stored.experts))
     plain: dict[str, Any] = {}
     for name, pending in [*layers, *_find_linears(model, stored, names, plain)]:
+        pending.replaces = name, model.get_submodule(name)
         model.set_submodule(name, pending)
         model.all_tied_weights_keys.pop(f"{name}.weight", None)
         # Its parent may initialize it, and has nothing else to do unless it computes a buffer.

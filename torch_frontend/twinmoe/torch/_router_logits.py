@@ -32,7 +32,7 @@ def _begin(decoder: nn.Module, _: object, kwargs: dict[str, Any]) -> None:
 
 
 def _find_logits(block: ModelBlock, x: Tensor) -> Tensor:
-    router, rows = block.block.router, _rows(x)
+    router, rows = block._adapted().router, _rows(x)
     bias = None if router.bias is None else router.bias.to(rows.dtype)
     return torch.nn.functional.linear(rows, router.weight.to(rows.dtype), bias)
 
