@@ -21,7 +21,7 @@ from bench.suites.model_steps import Batch
 
 BATCHES = {"decode-1": Batch(1, 1), "decode-32": Batch(32, 1), "prefill": Batch(1, 2048)}
 CONTENDERS = {
-    **dict.fromkeys(["scan", "scan-default", "unrolled"], "model_jax"),
+    **dict.fromkeys(["scan", "unrolled"], "model_jax"),
     **dict.fromkeys(["torch", "torch-uncompiled"], "model_torch"),
     "ragged_dot": "model_jax",
 }
@@ -67,8 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m bench.models",
         description=str(__doc__).splitlines()[0],
-        epilog="scan-default lacks the example's compiler options, and ragged_dot has the experts "
-        "in bfloat16. Both torch models replay a CUDA graph.",
+        epilog="ragged_dot has the experts in bfloat16. Both torch models replay a CUDA graph.",
     )
     add = parser.add_argument
     add("--layers", type=int, default=4, help="the model has 48")

@@ -156,12 +156,7 @@ def make_cache(config: Config, weights: Weights, batch: int, capacity: int) -> C
     return jnp.zeros(shape, weights["norm"].dtype), jnp.zeros(shape, weights["norm"].dtype)
 
 
-# XLA records a loop in its CUDA graph only if asked. Otherwise the host launches every layer.
-RECORDED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,WHILE"
-ONE_GRAPH = {"xla_gpu_enable_command_buffer": RECORDED, "xla_gpu_command_buffer_unroll_loops": True}
-
-
-@partial(jax.jit, static_argnums=0, donate_argnames="cache", compiler_options=ONE_GRAPH)
+@partial(jax.jit, static_argnums=0, donate_argnames="cache")
 def forward(
     config: Config, weights: Weights, tokens: Array, cache: Cache, start: Start = None
 ) -> tuple[Array, Cache]:

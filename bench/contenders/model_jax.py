@@ -58,8 +58,6 @@ def build(name: str, folder: Path, batches: list[Batch]) -> list[Steps]:
         weights = weights | {"layers": list(map(jax.jit(_expand), layers) if ragged else layers)}
         unrolled = partial(_forward_unrolled, _mix_ragged if ragged else example.mix_experts)
         forward = jax.jit(unrolled, static_argnums=0, donate_argnums=3)
-    elif name == "scan-default":
-        forward = jax.jit(forward.__wrapped__, static_argnums=0, donate_argnums=3)
 
     def build_one(batch: Batch) -> Steps:
         tokens = jnp.asarray(batch.draw_tokens(len(weights["embedding"])))

@@ -36,7 +36,7 @@ def test_the_jax_models_compute_the_same(tmp_path):
     write_model(tmp_path, 2, **TINY, num_experts=8)
     scan, *others = (
         np.asarray(model_jax.build(name, tmp_path, [models.BATCHES["decode-1"]])[0](1))
-        for name in ("scan-default", "unrolled", "ragged_dot")
+        for name in ("scan", "unrolled", "ragged_dot")
     )
     assert all(oracle.relative_error(each, scan) < 0.03 for each in others)
 

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import io
 import json
+import pickle
 import re
 from dataclasses import replace
 
@@ -328,6 +329,15 @@ def test_plain_orders_may_be_left_out(tmp_path, into_orders):
     source, module = (plain, ordered) if into_orders else (ordered, plain)
     module.load_state_dict(source.state_dict(), strict=False)
     assert_same(tm.dequantize(module.block.experts), tm.dequantize(source.block.experts))
+
+
+def test_weights_pickled_in_another_layout_are_refused(monkeypatch):
+    weight = tm.quantize_weight(torch.eye(32), "int8")
+    saved = pickle.dumps(weight)
+    assert torch.equal(tm.dequantize(pickle.loads(saved)), tm.dequantize(weight))
+    monkeypatch.setattr("twinmoe._weights.LAYOUT_VERSION", LAYOUT_VERSION + 1)
+    with pytest.raises(ValueError, match="pickled by a release with another packed layout"):
+        pickle.loads(saved)
 
 
 def test_is_copied_but_not_pickled(device, x):

@@ -230,6 +230,16 @@ def test_router_logits_and_the_load_balancing_loss(tmp_path, device, model_type)
     assert not model(TOKENS.to(device)).router_logits
 
 
+def test_a_checkpoints_own_router_logits_count_in_training(tmp_path):
+    folder = save_any_model(
+        tmp_path, "qwen3_moe", output_router_logits=True, router_aux_loss_coef=1.0
+    )
+    model, reference = load(folder), load_any_reference(folder)
+    got, want = (each.train()(TOKENS, labels=TOKENS).loss.item() for each in (model, reference))
+    assert got == pytest.approx(want, 0.01)
+    assert model.eval()(TOKENS, labels=TOKENS).loss < want - 1
+
+
 def test_router_logits_follow_the_option_or_are_refused(tmp_path):
     model = load(save_model(tmp_path / "model", "granitemoe"), output_router_logits=True)
     assert 2 <= model(TOKENS, labels=TOKENS).aux_loss < 4  # from even routing to the least so

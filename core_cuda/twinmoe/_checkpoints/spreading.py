@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, Generic
+
+import numpy as np
+from numpy.typing import NDArray
 
 from twinmoe._checkpoints import loading
 from twinmoe._checkpoints.chunks import count_bytes
@@ -12,7 +16,7 @@ from twinmoe._checkpoints.layer import StoredLayer, describe_layer, open_layers
 from twinmoe._checkpoints.mixed import StoredMixed
 from twinmoe._checkpoints.names import list_layers
 from twinmoe._checkpoints.routed import Ranks
-from twinmoe._checkpoints.sources import read
+from twinmoe._checkpoints.sources import Source, read_stack
 from twinmoe._checkpoints.targets import Pile, Target
 from twinmoe._checkpoints.tensor_shards import cut_layer
 from twinmoe._declare import Call
@@ -38,6 +42,13 @@ def _refuse_mixed(experts: StoredExperts) -> None:
             f"{odd[0].codes.label} has another format than most of its layer's experts, which "
             "cannot be sharded over a mesh or stacked"
         )
+
+
+def _stack_on_host(*sources: Source) -> NDArray[Any]:
+    """For small arrays, which JAX would otherwise compile two programs to stack."""
+    shape, dtype = sources[0].spec
+    read_stack(sources, stack := np.empty((len(sources), *shape), dtype))
+    return stack
 
 
 def _list_traits(layer: StoredLayer) -> dict[str, object]:
@@ -120,19 +131,19 @@ class Spread(Generic[Array]):
         stored = list(self._describe(path, layers, *quantizing))
         check_alike({f"layer {layer.index}": _list_traits(layer) for layer in stored})
         depth, first = len(stored) if self.stacked else None, next(iter(self.targets.values()))
-        small, piles = Pile(first, depth), dict[Any, Pile[Array]]()
+        small = map_arrays(_stack_on_host, *((each.router, each.shared_gate) for each in stored))
+        piles = dict[Any, Pile[Array]]()
         total = sum(count_bytes(e.projections) for s in stored for e in (s.experts, s.shared) if e)
         total = total * len({cut for _, cut in self.targets}) // self.cuts
         with ProgressBar("Loading experts", total) as bar:
-            for layer in stored:
-                on_host = map_arrays(read, (layer.router, layer.shared_gate))
-                small.add([map_arrays(first.upload, on_host)])
-                for key, target, experts in self._share_out(layer, on_host[0].weight.tobytes()):
+            for layer, router in zip(stored, small[0].weight, strict=True):
+                for key, target, experts in self._share_out(layer, router.tobytes()):
                     chunks = loading.pack_chunks(call, target, experts, bar.update)
                     pile = piles.setdefault(key, Pile(target, depth, self.shard_axis))
                     pile.add(chunks, len(experts.projections))
         routed = {place: piles.pop(place).tree for place in self.targets}
-        return routed, {cut: pile.tree for cut, pile in piles.items()}, small.tree
+        small = map_arrays(first.upload, small if depth else map_arrays(itemgetter(0), small))
+        return routed, {cut: pile.tree for cut, pile in piles.items()}, small
 
 
 def load_blocks(

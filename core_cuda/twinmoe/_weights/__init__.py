@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, Self, TypeVar
 
 from twinmoe._specs import check_range
+from twinmoe._weights.formats import LAYOUT_VERSION
 
 Array = TypeVar("Array")
 
@@ -33,6 +34,17 @@ class Packed(Generic[Array]):
 
     def arrays(self) -> tuple[Array | None, ...]:
         return self.codes, self.scales, self.zeros, self.global_scales, self.bias, self.order
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"layout": LAYOUT_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("layout") != LAYOUT_VERSION:
+            raise ValueError(
+                "these weights were pickled by a release with another packed layout; load their "
+                "checkpoint again"
+            )
+        vars(self).update({name: each for name, each in state.items() if name != "layout"})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

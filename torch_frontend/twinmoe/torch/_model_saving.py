@@ -154,6 +154,11 @@ def _extend(base: Any) -> Any:
                 refuse_packed_targets(self)
             super().__setattr__(name, value)
 
+        def train(self, mode: bool = True) -> Any:
+            if vars(self).get("_logits_in_training"):
+                self.config.get_text_config().output_router_logits = mode
+            return super().train(mode)
+
         def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
             refuse_steered_beams(self)
             return super()._beam_search(*args, **kwargs)

@@ -35,7 +35,7 @@ from twinmoe.torch._model_origin import Origin
 from twinmoe.torch._model_saving import make_saveable
 from twinmoe.torch._packing_plan import Pending, place_pending
 from twinmoe.torch._quantizer import METHOD, Settings
-from twinmoe.torch._router_logits import provide_router_logits
+from twinmoe.torch._router_logits import defer_router_logits, provide_router_logits
 from twinmoe.torch._seam import is_seam
 
 # Each would have transformers load or run something other than what twinmoe reads.
@@ -96,8 +96,6 @@ def _make_config(
     config = config_class.from_dict(config_class._decode_special_floats(values))
     language = config.get_text_config()
     vars(language).pop("quantization_config", None)
-    if getattr(language, "output_router_logits", False):
-        language.output_router_logits = False  # left on by training
     overrides = {
         key: value
         for key, value in options.items()
@@ -178,6 +176,7 @@ def from_pretrained(
     text, outer = read_model_configs(files)
     config, overrides = _make_config(text, outer, options)
     kind, folder = _find_class(config), str(_model_files.fetch_folder(files))
+    logits_in_training = defer_router_logits(kind, config.get_text_config(), overrides)
     if not _has_family(text, outer):
         _check_seam(kind, config, outer)
     tensors = _model_files.open_tensors(files, mapped=not options.get("disable_mmap"))
@@ -215,6 +214,7 @@ def from_pretrained(
     guard(model)
     provide_router_logits(model.get_decoder())
     make_saveable(model, origin)
+    model._logits_in_training = logits_in_training
     if group is not None:
         layers = [each for each in model.modules() if isinstance(each, ModelBlock | PackedExperts)]
         _model_ranks.spread(model, layers)

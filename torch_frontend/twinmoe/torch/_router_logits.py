@@ -4,6 +4,8 @@ They are computed again once the decoder has run. Within its layers that would b
 activation checkpointing to repeat, at a time when nothing says any longer that it is wanted.
 """
 
+import inspect
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -50,6 +52,14 @@ def _end(decoder: nn.Module, _: object, kwargs: dict[str, Any], output: Any) -> 
             f"output_router_logits is not supported: a {type(output).__name__} cannot hold them"
         )
     output["router_logits"] = tuple(_find_logits(block, x) for block, x in inputs)
+
+
+def defer_router_logits(kind: Any, config: Any, overrides: Collection[str]) -> bool:
+    """Spares inference a checkpoint's own setting. Gives whether training is to have it."""
+    if "output_router_logits" in overrides or not getattr(config, "output_router_logits", False):
+        return False
+    config.output_router_logits = False
+    return "output_router_logits" in inspect.signature(kind.forward).parameters
 
 
 def provide_router_logits(decoder: nn.Module) -> None:

@@ -17,7 +17,7 @@ WHY_FROZEN = (
     "into the plain weights before quantizing"
 )
 
-_HARMLESS = "__get__", "__set__", "dim", "element_size", "is_floating_point", "size"
+_HARMLESS = "__get__", "__set__", "dim", "element_size", "is_floating_point"
 _UNFREEZING = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _ADAPTER_FUNCTIONS = (
     "get_peft_model_state_dict",
