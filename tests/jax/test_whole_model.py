@@ -173,3 +173,24 @@ def test_a_dense_module_takes_activations():
     assert_same_bits(np.asarray(module(X[0], activations="fp8_token")), want)
     set_options(module, dense_activations="fp8_token")
     assert_same_bits(np.asarray(module(X[0])), want)
+
+
+def test_a_replay_that_would_be_passed_over_or_kept_for_good_raises(folder):
+    model, x = MoeBlock(tm.load_block(folder, 1)), X
+    graph, state = nnx.split(model)
+    closed, of_model = jax.jit(lambda x: model(x)), nnx.jit(lambda model, x: model(x))
+    with record_routing(model) as routing:
+        own = model(x)
+    closed(x)
+    for run in closed, nnx.merge(graph, state):
+        with (
+            pytest.raises(RuntimeError, match="did not run within"),
+            replay_routing(model, routing.ids),
+        ):
+            run(x)
+    with pytest.raises(RuntimeError, match="closes over"), replay_routing(model, routing.ids):
+        jax.jit(lambda x: model(x))(x)
+    for run in of_model, jax.jit(lambda model, x: model(x)):
+        for ids, same in (routing.ids, True), (routing.ids * 0, False):  # traced, and then cached
+            with replay_routing(model, ids):
+                assert bool((run(model, x) == own).all()) == same

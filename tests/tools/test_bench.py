@@ -447,6 +447,11 @@ def test_summary_gives_the_cost_of_a_variant(results):
         "--json no/such/folder/out.json",
         "--json .",
         "--host-time --only marlin",
+        "--kernels gemm",
+        "--tokens 1 --kernels",
+        "--batch-invariant --kernels masked",
+        "--activations fp8 --kernels",
+        "--activations fp8 --dense",
     ],
 )
 def test_bad_arguments_are_refused_by_name(line, capsys):

@@ -260,21 +260,5 @@ def test_activations_choose_the_peers_and_the_target(monkeypatch, capsys):
     assert CASES["glm-5-nvfp4"].format not in registry.CONTENDERS["humming-a8"].formats
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "--kernels gemm",
-        "--tokens 1 --kernels",
-        "--batch-invariant --kernels masked",
-        "--activations fp8 --kernels",
-        "--activations fp8 --dense",
-    ],
-)
-def test_bad_arguments_are_refused_by_name(line, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        command.main(line.split())
-    assert f"argument {line.split()[0]}:" in capsys.readouterr().err
-
-
 def test_all_parts_run_by_default():
     assert command.parse(["--kernels"]).kernels == list(PARTS)

@@ -91,6 +91,35 @@ class Recorded(nnx.Intermediate[Any]):
     """The ids of a module's calls, within `record_routing`."""
 
 
+@jax.tree_util.register_pytree_node_class
+class Replayed:
+    """A module's ids within `replay_routing`.
+
+    A compiled call runs no Python of the module's, but it does flatten its arguments. So `uses`
+    shows whether any call has had these ids.
+    """
+
+    def __init__(self, ids: Any) -> None:
+        self._ids, self.uses = ids, 0
+
+    def tree_flatten(self) -> tuple[list[Any], None]:
+        self.uses += 1
+        return [self._ids], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: list[Any]) -> "Replayed":
+        return cls(*children)
+
+    def take(self) -> Any:
+        self.uses += 1
+        if _is_concrete(self._ids) and not _is_concrete(self._ids + 0):  # which is being staged
+            raise RuntimeError(
+                "a compiled function that closes over the model would keep replay_routing's ids "
+                "for good; pass it the model as an argument"
+            )
+        return self._ids
+
+
 class _Settings(NamedTuple):
     """The arguments of `moe_block` that are not arrays."""
 
@@ -239,7 +268,7 @@ class MoeBlock(PackedModule):
         if (replayed := getattr(self, "replayed", None)) is not None:
             if ids is not None:
                 raise ValueError("ids must be None within replay_routing")
-            ids = replayed.get_value()
+            ids = replayed.get_value().take()
         if ids is not None:
             spec_of("ids", ids)
             ids = flatten_ids(ids, x.shape, block.router.top_k)

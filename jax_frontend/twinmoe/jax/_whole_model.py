@@ -19,7 +19,7 @@ from twinmoe._specs import check_type
 from twinmoe._weights.requantizing import check_steps, quantize_named
 from twinmoe._whole_model import Routing
 from twinmoe.jax._arguments import spec_of
-from twinmoe.jax._modules import ARRAYS, MoeBlock, PackedModule, assign
+from twinmoe.jax._modules import ARRAYS, MoeBlock, PackedModule, Replayed, assign
 from twinmoe.jax._packing import FRONTEND
 
 
@@ -78,16 +78,20 @@ def record_routing(model: nnx.Module) -> Iterator[Routing[jax.Array]]:
 @contextmanager
 def replay_routing(model: nnx.Module, ids: jax.Array) -> Iterator[None]:
     """Each call of the model within takes the experts `ids` [..., layers, k], as recorded."""
-    blocks, spec = _whole_model.order_layers(_find(model, MoeBlock)).values(), spec_of("ids", ids)
+    named, spec = _whole_model.order_layers(_find(model, MoeBlock)), spec_of("ids", ids)
+    blocks = named.values()
     with jax.core.eval_context():
         largest = 0 if isinstance(ids, jax.core.Tracer) else int(ids.max(initial=0))
     _whole_model.check_replayed(spec, largest, [block.block.router for block in blocks])
-    layers, variables = jnp.moveaxis(jnp.asarray(ids, jnp.int32), -2, 0), []
+    layers, shares = jnp.moveaxis(jnp.asarray(ids, jnp.int32), -2, 0), []
     for stack in map(_count_layers, blocks):
         own, layers = jnp.split(layers, [math.prod(stack)])
-        variables.append(nnx.Variable(own.reshape(*stack, *own.shape[1:])))
-    with _holding(blocks, "replayed", variables):
+        shares.append(Replayed(own.reshape(*stack, *own.shape[1:])))
+    with _holding(blocks, "replayed", map(nnx.Variable, shares)):
+        before = [each.uses for each in shares]
         yield
+    for name, share, uses in zip(named, shares, before, strict=True):
+        _whole_model.check_ran(name, share.uses - uses, "replay_routing")
 
 
 def _keep(array: Any, like: Any) -> Any:
