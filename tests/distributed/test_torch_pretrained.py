@@ -81,7 +81,7 @@ def test_each_rank_updates_and_records_its_own(ranks, tmp_path, model_type, key,
 
 def test_a_rank_trains_its_own_experts_part_of_an_adapter(ranks, tmp_path):
     pytest.importorskip("peft")
-    folder = save_any_model(tmp_path, "qwen3_moe", num_local_experts=5)
+    folder = save_any_model(tmp_path, "qwen2_moe", num_experts=5)
     assert max(ranks.run(model_ranks.adapted, folder)) < 0.02
 
 

@@ -91,7 +91,10 @@ def adapted(rank, world, folder):
     """How far the sum of the ranks' gradients is from that of one process on all their prompts."""
     import peft
 
-    config = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    config = {
+        "target_modules": ["shared_expert.up_proj"],
+        "target_parameters": ["experts.down_proj", "gate.weight"],
+    }
     gradients = []
     for model in _load_both(folder, dist.group.WORLD):
         torch.manual_seed(0)

@@ -156,6 +156,12 @@ def test_a_packed_module_cannot_be_trained_whole(plain, twin, name):
         adapt(load(plain), target_modules=["o_proj"], modules_to_save=[name])
 
 
+def test_a_packed_head_cannot_be_resized(tmp_path):
+    round_projections(folder := save_any_model(tmp_path / "model", "qwen3_moe"))
+    with pytest.raises(ValueError, match="a packed layer has no plain weight"):
+        load(folder).resize_token_embeddings(80)
+
+
 def test_all_linear_adapts_the_experts_too(plain, tmp_path):
     model = adapt(load(plain), target_modules="all-linear")
     assert any(".experts." in name for name, _ in model.named_parameters())
