@@ -16,7 +16,8 @@ from bench.harness import arguments, runner
 from bench.harness.command import execute
 from bench.manual.pages import RESULTS, ROOT
 from bench.suites.cases import AnyCase, Settings
-from bench.suites.runs import RUNS
+from bench.suites.runs import RUNS, STAND_INS
+from twinmoe import _native
 
 Run = tuple[argparse.Namespace, Settings]
 
@@ -28,7 +29,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         epilog="The exit status is 1 if a contender failed.",
     )
     add = parser.add_argument
-    add("runs", nargs="*", metavar="RUN", help=f"any of {', '.join(RUNS)} (default: all)")
+    add("runs", nargs="*", metavar="RUN", help=f"any of {', '.join(RUNS)} (default: all for this build)")
     add("--out", type=Path, default=ROOT / RESULTS, metavar="DIR", help=f"default: {RESULTS}")
     add("--peers", type=Path, metavar="DIR", help=arguments.PEERS_HELP)
     add(
@@ -39,6 +40,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if unknown := [name for name in args.runs if name not in RUNS]:
         parser.error(f"argument RUN: {unknown[0]} is not one of {', '.join(RUNS)}")
+    built = _native.cuda_architectures()
+    suited = [name for name in RUNS if STAND_INS.get(name, "") == (built if "@" in built else "")]
+    if others := [name for name in args.runs if name not in suited]:
+        wanted = STAND_INS.get(others[0], "90a")
+        parser.error(f"argument RUN: {others[0]} needs a build with TWINMOE_ARCHS={wanted}")
+    args.runs = args.runs or suited
     return args
 
 
@@ -60,7 +67,7 @@ def compile_jobs(runs: Sequence[Run]) -> Iterator[tuple[str, AnyCase, Settings]]
 def main(argv: Sequence[str]) -> int:
     args, started, status = parse(argv), time.monotonic(), 0
     args.out.mkdir(parents=True, exist_ok=True)
-    runs = {name: prepare(name, args.out, args.peers) for name in args.runs or RUNS}
+    runs = {name: prepare(name, args.out, args.peers) for name in args.runs}
     expose_peers(args.peers)
 
     def announce(what: str) -> None:

@@ -18,6 +18,7 @@ BLOCK = re.compile(r"^<!-- bench: (\S+) -->\n.*?^<!-- end -->$", re.MULTILINE | 
 BLOCKS: dict[str, tuple[str, Callable[[Results], str]]] = {
     "headline": ("layer", layer_tables.headline),
     "layer": ("layer", layer_tables.layer),
+    "sm80": ("sm80", layer_tables.against_peers),
     "host": ("layer", layer_tables.host),
     "others": ("others", layer_tables.against_floor),
     "skew": ("options", layer_tables.skew),

@@ -15,4 +15,8 @@ RUNS = {
     "fp8": "--only twinmoe twinmoe-fp8 twinmoe-fp8-token deepgemm vllm-triton cutlass-w4a8 "
     "humming-a8 humming-a8-grouped matmul-ogs --cases prefill kimi-k2-int4 glm-5-nvfp4 "
     "--tokens 512 2048 8192 --check --rounds 2",
+    "sm80": "--only twinmoe marlin --check",
 }
+
+# The TWINMOE_ARCHS of the runs in which a Hopper stands in for another chip.
+STAND_INS = {"sm80": "80@90"}

@@ -24,7 +24,8 @@ def test_peers_compile_together_and_then_every_run_is_taken(steps, tmp_path):
     compiled, *runs = steps
     names = [name for name, *_ in compiled]
     assert (names.count("marlin"), names.count("humming"), names.count("humming-a8")) == (5, 8, 8)
-    for (name, line), (args, settings) in zip(RUNS.items(), runs, strict=True):
+    lines = {name: line for name, line in RUNS.items() if name != "sm80"}
+    for (name, line), (args, settings) in zip(lines.items(), runs, strict=True):
         assert args.json == tmp_path / "new" / f"{name}.json"
         assert (settings.command, settings.compiled) == (f"python -m bench {line}", True)
 
@@ -36,7 +37,10 @@ def test_each_step_can_be_taken_alone(steps, tmp_path):
     assert (len(compiled), args.json.name) == (20, "layer.json")
 
 
-def test_an_unknown_run_is_refused(capsys):
+@pytest.mark.parametrize(
+    ("run", "message"), [("speed", "speed is not one of layer"), ("sm80", "TWINMOE_ARCHS=80@90")]
+)
+def test_an_unknown_run_or_one_for_another_build_is_refused(capsys, run, message):
     with pytest.raises(SystemExit, match="2"):
-        record.main(["speed"])
-    assert "speed is not one of layer" in capsys.readouterr().err
+        record.main([run])
+    assert message in capsys.readouterr().err
