@@ -29,7 +29,12 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         epilog="The exit status is 1 if a contender failed.",
     )
     add = parser.add_argument
-    add("runs", nargs="*", metavar="RUN", help=f"any of {', '.join(RUNS)} (default: all for this build)")
+    add(
+        "runs",
+        nargs="*",
+        metavar="RUN",
+        help=f"any of {', '.join(RUNS)} (default: all for this build)",
+    )
     add("--out", type=Path, default=ROOT / RESULTS, metavar="DIR", help=f"default: {RESULTS}")
     add("--peers", type=Path, metavar="DIR", help=arguments.PEERS_HELP)
     add(

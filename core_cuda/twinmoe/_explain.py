@@ -41,7 +41,7 @@ GPUS = {
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. The last four fields are a GEMM's.
+    """One kernel launch. The last five fields are a GEMM's.
 
     Attributes:
         kernel: for a GEMM, the name of its variant.
@@ -51,6 +51,7 @@ class Launch:
         block_rows: the most rows of one expert that share a pass over its weights.
         split_k: the pipelines that share each tile.
         stream_k: whether the tiles of a partial last wave may be shared.
+        combines: whether it also sums the token's rows.
     """
 
     kernel: str
@@ -63,6 +64,7 @@ class Launch:
     stages: int | None = None
     split_k: int = 1
     stream_k: bool = False
+    combines: bool = False
 
 
 @dataclass

@@ -79,6 +79,13 @@ def test_nan_stays_in_its_row(backend, act_order, tokens):
 
 
 @only("guarded", "emulated-hopper")
-def test_many_rows_in_a_format_that_experts_would_fold(backend):
+def test_many_rows_with_folded_scales(backend):
     dense = random_dense(512, 512)
     dense.check(backend, dense.inputs(3000))
+
+
+@only("guarded")
+@pytest.mark.parametrize("act_order", [False, True])
+def test_rows_whose_float16_copy_takes_several_passes(backend, act_order):
+    dense = random_dense(48, 8192, bias="bfloat16", act_order=act_order)
+    dense.check(backend, dense.inputs(1201))

@@ -88,6 +88,35 @@ def test_a_cluster_shares_a_tile(backend, act_order):
     layer.check(backend, x, ids, weights)
 
 
+@sanitized(top_k=[3, 16])
+@only("guarded", "emulated-hopper", "torch-cuda")
+@pytest.mark.parametrize("top_k", [2, 3, 8, 16])
+def test_a_lone_token_is_combined_as_in_a_batch(backend, top_k):
+    from tests.support import emulator
+
+    if backend.call is emulator.call:
+        emulator.set_sm_count(9, hopper=True)
+    layer = random_layer(16, 208, 80, NVFP4 if top_k == 3 else INT4, bias="float32")
+    x, ids, weights = layer.inputs(4, top_k)
+    ids[1, 0], ids[2], ids[3] = -1, -1, ids[3, 0]
+    together = backend.moe(x, layer.experts, ids, weights, batch_invariant=True)
+    layer.assert_close(together, layer.expected(x, ids, weights))
+    for own in np.arange(4)[:, None]:
+        alone = backend.moe(x[own], layer.experts, ids[own], weights[own], batch_invariant=True)
+        assert_same_bits(alone, together[own])
+
+
+@sanitized()
+@only("guarded", "torch-cuda")
+@pytest.mark.parametrize("hidden", [4160, 4176])
+def test_rows_are_discarded_only_after_their_sum(backend, hidden):
+    """A GPU drops so many from L2 once they are summed, if they are whole cache lines."""
+    layer = random_layer(12, hidden, 16)
+    x, ids, weights = layer.inputs(100, 11)
+    ids[::3, 1] = -1
+    layer.check(backend, x, ids, weights)
+
+
 def check_replays(run, xs):
     """In a graph, calls follow each other most closely, and find each other's values in scratch."""
     wanted = []

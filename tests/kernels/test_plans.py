@@ -65,9 +65,9 @@ def plan_moe(shape, tokens, scheme=INT4, gpu="h100", dtype="bfloat16", orders=0,
     return explainer.launches
 
 
-def plan_linear(inputs, outputs, tokens):
-    packed, explainer = describe_matrix(1, 1, outputs, inputs, INT4), Explainer(GPUS["h100"])
-    weight = Weight(_packed=packed, format="int4", out_features=outputs, in_features=inputs)
+def plan_linear(inputs, outputs, tokens, scheme=INT4):
+    packed, explainer = describe_matrix(1, 1, outputs, inputs, scheme), Explainer(GPUS["h100"])
+    weight = Weight(_packed=packed, format=scheme.format, out_features=outputs, in_features=inputs)
     _layer.linear(explainer, Spec((tokens, inputs), "bfloat16"), weight, False)
     return explainer.launches
 
@@ -81,9 +81,29 @@ def gemms(launches):
 
 
 def test_decode_sorts_inside_the_gemms_and_overlaps_them():
-    launches = plan_moe(QWEN3, 1)
+    launches = plan_moe(QWEN3, 2)
     assert kernels(launches) == ["mma.int4.64x8", "mma.int4.64x8", "combine"]
     assert [launch.waits_for for launch in launches] == ["all", "inputs", "inputs"]
+
+
+def test_down_combines_a_lone_token_where_clusters_fit():
+    _, down = plan_moe(QWEN3, 1)
+    assert (down.combines, down.grid, down.cluster) == (True, [32, 8, 1], 8)
+    assert plan_moe(KIMI, 1)[-1].cluster == 4
+    for launches in plan_moe(MIXTRAL, 1), plan_moe(QWEN3, 1, gpu="a100"):
+        assert kernels(launches)[-1] == "combine"
+        assert not any(launch.combines for launch in launches)
+
+
+@pytest.mark.parametrize(("rows", "tile"), [(8, "64x8"), (256, "128x128"), (8192, "256x160")])
+def test_a_dense_layer_with_few_tiles_takes_narrow_ones(rows, tile):
+    assert tile in plan_linear(4096, 6144, rows, Scheme("fp8_block", 128, "float32"))[-1].kernel
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(64, 0), (1024, 1), (8192, 4)])
+def test_a_dense_layer_folds_its_scales_in_passes(rows, passes):
+    names = kernels(plan_linear(4096, 6144, rows, Scheme("int4", 32, "bfloat16")))
+    assert names.count("to_float16") == sum("folded" in name for name in names) == passes
 
 
 @pytest.mark.parametrize(
@@ -138,6 +158,18 @@ def test_a_shared_expert_runs_beside_the_router_in_decode():
         _layer.moe_block(explainer, Spec((tokens, 2048), "bfloat16"), block, None, False)
         assert kernels(explainer.launches)[:2] == ["router_logits", "router_top_k"]
         assert explainer.launches[2].waits_for == waits_for
+
+
+@pytest.mark.parametrize(("shared", "prefetches"), [(0, True), (256, True), (5632, False)])
+def test_the_router_prefetches_experts_unless_a_shared_one_keeps_memory_busy(shared, prefetches):
+    block = Block(
+        router=Router(weight=Spec((128, 2048), "bfloat16"), top_k=8),
+        experts=describe_experts(128, 2048, 768),
+        shared=describe_experts(1, 2048, shared) if shared else None,
+    )
+    explainer = Explainer(GPUS["h100"])
+    _layer.moe_block(explainer, Spec((4, 2048), "bfloat16"), block, None, False)
+    assert (explainer.launches[1].grid[1] > 1) == prefetches
 
 
 @pytest.mark.parametrize("gpu", GPUS)

@@ -11,7 +11,7 @@ import pytest
 from tests.support.activation_cases import check_on_fp8_cores, thin_out
 from tests.support.fused_ranks import FusedRanks
 from tests.support.harness import assert_close, describe_device, make_backend
-from tests.support.layers import MXFP4, NVFP4, Scheme, random_layer
+from tests.support.layers import MXFP4, NVFP4, Scheme, random_dense, random_layer
 from twinmoe._explain import Explainer, list_variants
 from twinmoe._functional import layer as _layer
 
@@ -45,6 +45,18 @@ def make_case(name, dtype, every_width):
     return layer, (x, np.where(ids < len(load), ids, -1), routing_weights)
 
 
+def check_dense(kind, explainer, name, dtype):
+    """Only dense layers take this tile. The shapes reach blocks of several heights, and stream-K."""
+    _, weights, _, *traits = name.split(".")
+    shapes = [(2064, 80, 512), (5008, 272, 250), (8208, 144, 230), (1040, 4112, 256)]
+    for outputs, inputs, tokens in shapes if kind == "torch-cuda" else shapes[:1]:
+        dense = random_dense(outputs, inputs, choose_scheme(weights, traits, dtype), bias="float32")
+        x = dense.inputs(tokens, dtype)
+        _layer.linear(explainer, x, dense.weight, False)
+        dense.check(make_backend(kind), x)
+    assert {launch.kernel for launch in explainer.launches if launch.block_rows} == {name}
+
+
 def runs_on(name, gpu):
     """Hopper takes mma.sync for decode, and for weights that wgmma cannot take."""
     kernel, weights, tile, *_ = name.split(".")
@@ -72,6 +84,8 @@ def test_variant(kind, name, dtype):
     explainer = Explainer(describe_device(kind))
     if not runs_on(name, explainer.gpu):
         pytest.skip("this GPU and build take the other kernel; see TWINMOE_ARCHS")
+    if ".128x128" in name:
+        return check_dense(kind, explainer, name, dtype)
     layer, (x, ids, weights) = make_case(name, dtype, every_width=kind == "torch-cuda")
     if name.startswith("fused"):
         ranks = ExplainedRank(kind, 1, layer.experts, 1, len(x))

@@ -4,7 +4,7 @@
 namespace twinmoe::ops {
 namespace {
 
-// So few tokens are all latency, and a shared expert then runs beside the router and the others.
+// So few tokens are all latency. The router, a shared expert and the others then run side by side.
 constexpr int kMaxOverlappedTokens = gemm::kTile64x16.tokens;
 
 constexpr int64_t kMaxAheadBytes = 8 << 20;  // about what arrives while the router runs
@@ -18,7 +18,7 @@ class Block {
         x_(call.array("x")),
         slots_{x_.shape[0], call.number("router_top_k")},
         has_shared_(shared_.optional_array("up_codes").shape),
-        overlaps_(may_overlap && has_shared_ && x_.shape[0] <= kMaxOverlappedTokens),
+        overlaps_(may_overlap && x_.shape[0] <= kMaxOverlappedTokens),
         scratch_{run.scratch_from(0)} {}
 
   void run() {
@@ -31,11 +31,12 @@ class Block {
     RouteProblem choice = read_router(router);
     scratch_.take(choice.routed_tokens, overlaps_);
     const Array gate = add_gate(choice, tokens.y);
-    if (overlaps_) prefetch_down(choice);
+    LayerProblem experts = read_experts(call_);
+    if (overlaps_ && has_shared_) prefetch_down(choice);
+    if (overlaps_) prefetch_heads(choice, experts.up);
     run_router(run_, choice, router.array("weight"), tokens, free_scratch());
     if (has_shared_) run_shared(tokens.addend, gate, choice.routed_tokens);
     if (!has_shared_) call_.ignore_scope("shared_");  // its options cannot be None
-    LayerProblem experts = read_experts(call_);
     experts.in_block = overlaps_, experts.routed_tokens = choice.routed_tokens;
     run_layer(call_, run_, experts, tokens, free_scratch());
   }
@@ -70,6 +71,16 @@ class Block {
     choice.ahead = codes.as<char>();
     choice.ahead_bytes =
         std::min(codes.count(codes.rank) * Values(codes).element_bytes(), kMaxAheadBytes);
+  }
+
+  // With what a shared expert, which is three times its down, leaves of that time.
+  void prefetch_heads(RouteProblem& choice, const PackedMatrix& up) const {
+    const int64_t left = kMaxAheadBytes - 3 * int64_t{choice.ahead_bytes};
+    const int bits = code_bits(up.format, up.codes.dtype), panels = up.stack * up.panels();
+    const int64_t panel_bytes = int64_t{up.atoms()} * kAtom * kAtom * bits / 8;
+    const int64_t share = left / std::max<int64_t>(slots_[0] * slots_[1] * panels, 1);
+    choice.heads = {up.codes.as<char>(), unsigned(panels), unsigned(panel_bytes),
+                    unsigned(std::clamp<int64_t>(share / 1024 * 1024, 0, panel_bytes))};
   }
 
   // Returns the gate's weights. Its logits borrow y, whose rows have at least 16 values.

@@ -1,6 +1,8 @@
 // The ops that run on tokens.
 #include "api/layer_ops.h"
 
+#include "layer/tiling.h"
+
 namespace twinmoe::ops {
 namespace {
 
@@ -56,11 +58,12 @@ void run_layer(const Call& call, Runner& run, LayerProblem problem, const Tokens
                int64_t scratch) {
   const auto& [x, y, addend, ids, weights] = tokens;
   const int top_k = problem.routing.top_k = ids.shape ? ids.shape[1] : 1;
-  // A gate apart from up doubles the global scales, for which shorter passes leave room.
-  const int64_t pass = kMaxPassSlots / problem.up.stack / top_k;
   problem.routed = ids.shape != nullptr, problem.weighted = weights.shape != nullptr;
   problem.dtype = y.dtype;
   problem.batch_invariant = call.number("batch_invariant") != 0;
+  // A gate apart from up doubles the global scales, for which shorter passes leave room.
+  const int64_t pass = std::min<int64_t>(kMaxPassSlots / problem.up.stack / top_k,
+                                         layer::tokens_at_once(problem, x.shape[0]));
   for (int64_t first = 0; first < x.shape[0]; first += pass) {
     problem.tokens = std::min(pass, x.shape[0] - first);
     problem.x = from(x, first * x.shape[1]).data;
@@ -179,6 +182,12 @@ void grouped_matmul(const Call& call, Runner& run) {
   }
 
   problem.up = read_matrix(call, "up_", y.width() / intermediate, intermediate, hidden);
+  if (!down.reordered && problem.up.stack == 1) {
+    problem.unpairs = problem.up.paired;
+    return run.layer(problem);
+  }
+
+  // Act-order has permuted the channels, or kept gate and up apart, which a further pass undoes.
   problem.y = call.array("scratch").data;
   const HalfRows packed{{problem.y, 2 * problem.up.rows}, y.dtype};
   for (; problem.up.part < problem.up.stack; ++problem.up.part) {

@@ -60,7 +60,8 @@ void store_outputs(const gemm::Projection& projection, int expert, int64_t row, 
   if (T* const saved = static_cast<T*>(projection.preactivations)) {
     const int64_t slot = projection.row_slots ? projection.row_slots[row] : row;
     for (int r = 0; r < kDotRows; ++r) {
-      saved[(slot * matrix.stack + matrix.part) * matrix.rows + first + r] =
+      const int column = projection.unpairs ? (r % 2 * matrix.rows + first + r) / 2 : first + r;
+      saved[(slot * matrix.stack + matrix.part) * matrix.rows + column] =
           narrow<T>(projection.to_save(sums[r], r));
     }
   }

@@ -74,6 +74,14 @@ class Epilogue {
     }
   }
 
+  // The lane's two outputs, unactivated, of its first token, which this does not store.
+  __device__ __forceinline__ uint32_t first_token() const {
+    float values[2];
+    TokenWriter<true, false>(*this).finish(values, 0, acc_[0], 0, weights_[context_.token(0)],
+                                           [](float value, float, int) { return value; });
+    return narrow_pair<T>(values[0], values[1]);
+  }
+
  private:
   using T = typename Ctx::T;
   static constexpr int kOutputs = Ctx::kLaneOutputs;
@@ -85,6 +93,8 @@ class Epilogue {
   // clamping. With `Gated`, a gate's output and up's make one value.
   template <bool General, bool Gated>
   class TokenWriter {
+    static constexpr int kOutputsEach = Gated ? 2 : 1;
+
    public:
     __device__ __forceinline__ explicit TokenWriter(const Epilogue& epilogue)
         : tile_(epilogue),
@@ -104,8 +114,9 @@ class Epilogue {
     // this is. `activate` takes a value, up's if it is gated, and which of the lane's outputs it
     // is.
     template <class Activate>
-    __device__ __forceinline__ void store(int offset, const FragN& acc, int second, float weight,
-                                          Activate activate) const {
+    __device__ __forceinline__ void finish(float (&values)[kOutputs / kOutputsEach], int offset,
+                                           const FragN& acc, int second, float weight,
+                                           Activate activate) const {
       const Projection& projection = tile_.context_.projection;
       // On the FP8 tensor cores `weight` includes the token's scale.
       const float bias_weight = !General || projection.weight_inputs ? 1
@@ -115,13 +126,19 @@ class Epilogue {
         return fmaf(acc[output / 2].at(output % 2, second), tile_.by_output_[output] * weight,
                     bias_[output] * bias_weight);
       };
-      float values[kOutputs / kOutputsEach];
 #pragma unroll
       for (int output = 0; output < kOutputs; output += kOutputsEach) {
         float value = scaled(output), up = Gated ? scaled(output + 1) : 0;
         if (General && Gated) projection.activation.clamp(value, up);
         values[output / kOutputsEach] = activate(value, up, output);
       }
+    }
+
+    template <class Activate>
+    __device__ __forceinline__ void store(int offset, const FragN& acc, int second, float weight,
+                                          Activate activate) const {
+      float values[kOutputs / kOutputsEach];
+      finish(values, offset, acc, second, weight, activate);
       char* const target = Ctx::kScatters ? tile_.outputs_[own_ + offset] + within_
                                           : output_ + uint64_t{stride_} * offset;
       store_narrowed(reinterpret_cast<T*>(target), values, offset < tile_.block_.count - own_);
@@ -134,8 +151,6 @@ class Epilogue {
     }
 
    private:
-    static constexpr int kOutputsEach = Gated ? 2 : 1;
-
     const Epilogue& tile_;
     int own_;
     unsigned stride_, within_;
@@ -241,8 +256,9 @@ class Epilogue {
     const int* const slots = context_.projection.row_slots;
     const int last = block_.first + block_.count - 1;
     if (slots) ptx::prefetch(slots + min(block_.first + context_.lane * 8, last));
-    T* const start =
-        static_cast<T*>(context_.projection.preactivations) + matrix.part * matrix.rows + first_;
+    const bool unpairs = !Ctx::kFolded && !Ctx::kFp8Cores && context_.projection.unpairs;
+    T* const start = static_cast<T*>(context_.projection.preactivations) +
+                     matrix.part * matrix.rows + (first_ >> unpairs);
     float bias[kOutputs];
 #pragma unroll
     for (int output = 0; output < kOutputs; ++output)
@@ -257,8 +273,15 @@ class Epilogue {
         values[output] = context_.projection.to_save(
             fmaf(sum, by_output_[output] * weight, bias[output]), output);
       }
-      store_narrowed(start + uint64_t{slot} * unsigned(matrix.stack * matrix.rows), values,
-                     row <= last);
+      T* const target = start + uint64_t{slot} * unsigned(matrix.stack * matrix.rows);
+      store_narrowed(target, values, row <= last && !unpairs);
+#pragma unroll
+      for (int is_up = 0; is_up < 2; ++is_up) {
+        float half[kOutputs / 2];
+#pragma unroll
+        for (int pair = 0; pair < kOutputs / 2; ++pair) half[pair] = values[2 * pair + is_up];
+        store_narrowed(target + is_up * (unsigned(matrix.rows) / 2), half, row <= last && unpairs);
+      }
     });
   }
 

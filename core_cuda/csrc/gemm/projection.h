@@ -23,6 +23,7 @@ struct Projection {
   GlobalScale output_scale = {};
   bool span_scales = false;  // inputs for the FP8 tensor cores have a scale for each 128 values
   bool gathers = false;      // the input is one token, which the GEMM puts in act-order itself
+  bool unpairs = false;      // a row of `preactivations` has all the gate's values, and then up's
   // If set, the epilogue also stores the values before the activation, [slots][stack][rows].
   // `output` may then be null.
   void* preactivations = nullptr;

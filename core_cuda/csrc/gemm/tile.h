@@ -48,6 +48,9 @@ constexpr Tile two_warpgroups(int tokens) {
 constexpr Tile kTile256x176 = two_warpgroups(176);
 constexpr Tile kTile256x160 = two_warpgroups(160);
 
+// For a dense layer whose 256-wide tiles would leave SMs idle.
+constexpr Tile kTile128x128{.tokens = 128, .frags_m = 1, .warps = 8, .blocks_per_sm = 1};
+
 // Prefill with mma.sync, which has no `setmaxnreg` to move the producers' registers to the
 // consumers. Float32 weights take fewer outputs, so that two stages fit in 99 KB.
 constexpr Tile kMmaTile256x80 = two_warpgroups(80);

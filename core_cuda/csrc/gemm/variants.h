@@ -185,6 +185,12 @@ constexpr Variant kVariants[] = {
     {kWgmma, kInt4, kTile256x112, kFolded},
     {kWgmma, kInt4, kTile256x176, kFolded},
 
+    // Hopper, dense layers with few tiles
+    {kWgmma, kInt4, kTile128x128, k16Bit, kLong},
+    {kWgmma, kInt4Asym, kTile128x128, k16Bit, kLong},
+    {kWgmma, kFp8, kTile128x128, k16Bit, kLong},
+    {kWgmma, kInt4, kTile128x128, kFolded},
+
     // Hopper, prefill with FP8 activations
     {kWgmma, kInt4, kFp8Tile128x352, kFp8Cores},
     {kWgmma, kInt4Asym, kFp8Tile128x352, kFp8Cores},

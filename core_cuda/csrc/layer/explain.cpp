@@ -86,6 +86,7 @@ std::string explain_gemm(const LaunchConfig& config, int variant,
       .add("stages", stages)
       .add("split_k", std::max(arguments.splits, 1))
       .add("stream_k", arguments.stream_k)
+      .add("combines", arguments.combines)
       .str();
 }
 

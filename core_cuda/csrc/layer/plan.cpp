@@ -126,7 +126,17 @@ class Planner {
     wait_ = Pdl::kForInputs, just_grouped_ = false;
   }
 
-  void combine(const TokenSum& sum) { launches_.push_back(plan_layer_combine(sum, device_)); }
+  void combine(const TokenSum& sum) {
+    // Down's GEMM is planned again, in case it can do this too.
+    if (gemms_sort() && problem_.tokens == 1) {
+      const auto down = std::get<gemm::GemmLaunch>(launches_.back()).arguments;
+      const gemm::GemmLaunch again = plan_gemm(
+          {problem_, workspace_, down.projection, down.unsorted, nullptr, down.pdl, &sum}, device_);
+      launches_.back() = again;
+      if (again.arguments.combines) return;
+    }
+    launches_.push_back(plan_layer_combine(sum, device_));
+  }
 
  private:
   void append(const Plan& more) { launches_.insert(launches_.end(), more.begin(), more.end()); }

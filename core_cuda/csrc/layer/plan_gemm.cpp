@@ -55,7 +55,8 @@ void plan_runs(forward::Arguments& arguments, const Variant& variant, int blocks
   int& run = arguments.run_length;
   run = std::clamp<int64_t>(int64_t{blocks} * tiles_m / (8 * workers), 1,
                             ceil_div(16, matrix.atoms()));
-  if (variant.math == Math::kFp8Cores) run = 1;  // a warp looks its tiles up ahead
+  // The FP8 kernel looks its tiles up ahead, and a cluster that combines has only one panel.
+  if (variant.math == Math::kFp8Cores || arguments.combines) run = 1;
   while (tiles_m % run) --run;
   arguments.runs = tiles_m / run;
 }
@@ -100,12 +101,14 @@ forward::SharedLayout lay_out_shared(const forward::Geometry& geometry,
   // Each slice has room for its own partial accumulators. The first needs none, and takes those of
   // the cluster's other thread blocks instead.
   const int parts = arguments.splits > 1 ? std::max(arguments.splits / arguments.slices - 1, 1) : 0;
+  const int partial_bytes =
+      arguments.combines ? arguments.sum.top_k * kAtom * 2 : parts * geometry.acc_bytes;
   for (layout.stages = most_stages; layout.stages > 0; --layout.stages) {
     layout.cluster_barrier =
         layout.kWorkItems +
         (geometry.work_items ? geometry.work_items : layout.stages + 1) * layout.work_item_bytes;
-    layout.partials = layout.cluster_barrier + (parts || geometry.work_items ? 16 : 0);
-    layout.tables = layout.partials + parts * geometry.acc_bytes;
+    layout.partials = layout.cluster_barrier + (partial_bytes || geometry.work_items ? 16 : 0);
+    layout.tables = layout.partials + partial_bytes;
     layout.token = round_up(layout.tables + table_bytes, 128);
     layout.gathered = layout.token + projection.gathers * 2 * projection.matrix.columns;
     layout.first_stage =
@@ -133,6 +136,8 @@ GemmLaunch plan_gemm(const GemmRequest& gemm, const gpu::Device& device) {
   const Occupancy occupancy = plan_occupancy(gemm, geometry, device);
   arguments.slices = occupancy.slices,
   arguments.splits = occupancy.slices * occupancy.cluster / kVariants[index].cluster();
+  if (occupancy.combines)
+    arguments.combines = true, arguments.sum = *gemm.sum, arguments.splits = 1;
   arguments.layout =
       lay_out_shared(geometry, arguments, tiling.fp8_cores() ? 16 : gemm.unsorted.table_bytes(),
                      occupancy.shared_bytes / occupancy.slices / 128 * 128,

@@ -9,6 +9,8 @@
 //   long    2, or over 4         2                         2 slices
 //   else                         3 or 4, by a cost model   none
 //
+// For a lone token, down's workers without split-K are clusters that also combine.
+//
 // That is for GPUs like Hopper. Others have room for fewer pipelines, and take `choose_plainly`.
 #include "layer/plan_parts.h"
 
@@ -35,6 +37,9 @@ class DecodeOccupancy {
     const int64_t per_sm = tiles_per_sm(matrix);
     if (!splits_k(matrix)) {
       const int partitions = choose_partitions();
+      if (const int cluster = combining_cluster(partitions); cluster > 1)
+        return {matrix.panels(), partition_bytes(device_, partitions), /*slices=*/1, cluster,
+                /*combines=*/true};
       const bool spreads = starts_op() && per_sm < kMaxPartitions;
       return {workers(partitions), spreads ? limit_to(3) : partition_bytes(device_, partitions)};
     }
@@ -60,6 +65,17 @@ class DecodeOccupancy {
     if (tiles_per_sm(matrix) == 1 && splits_k(matrix))
       return {workers(1), partition_bytes(device_, 1), /*slices=*/pipelines};
     return {workers(pipelines), partition_bytes(device_, pipelines)};
+  }
+
+  // The thread blocks that share a panel in gemm/forward/cluster_combine.cuh, or 0. Clusters leave
+  // some SMs unused, and must not take more rounds than free tiles would.
+  int combining_cluster(int partitions) const {
+    constexpr int kMaxCluster = 8;
+    if (!gemm_.sum || !gemm_.unsorted.lone) return 0;
+    const int slots = gemm_.unsorted.count, panels = gemm_.projection.matrix.panels();
+    const int room = partitions * device_.sms, rounds = ceil_div(slots * panels, room);
+    const int cluster = ceil_div(slots, rounds);
+    return cluster <= kMaxCluster && 16 * cluster * panels <= 15 * room ? cluster : 0;
   }
 
   int k_tiles(const PackedMatrix& matrix) const { return ceil_div(matrix.atoms(), k_tile_atoms_); }

@@ -14,6 +14,7 @@ struct GemmRequest {
   gemm::forward::UnsortedSlots unsorted;
   int* arrivals;  // for its stream-K
   Pdl pdl;
+  const TokenSum* sum = nullptr;  // a combine that follows, which the GEMM may take over
 };
 
 gemm::GemmLaunch plan_gemm(const GemmRequest& gemm, const gpu::Device& device);
@@ -28,9 +29,10 @@ gemm::forward::SharedLayout lay_out_shared(const gemm::forward::Geometry& geomet
 
 struct Occupancy {
   int workers;
-  int shared_bytes;  // of a thread block, at most
-  int slices = 1;    // split-K pipelines in a thread block
-  int cluster = 1;   // thread blocks that make a worker
+  int shared_bytes;       // of a thread block, at most
+  int slices = 1;         // split-K pipelines in a thread block
+  int cluster = 1;        // thread blocks that make a worker
+  bool combines = false;  // whether they take `GemmRequest::sum`, and blocks in turn
 };
 
 Occupancy plan_occupancy(const GemmRequest& gemm, const gemm::forward::Geometry& geometry,

@@ -76,7 +76,12 @@ TopKLaunch plan_top_k(const RouteProblem& problem, const Device& device) {
   const int useful = round_up(problem.experts, kLanes) + (problem.gate.data ? kLanes : 0);
   const int threads =
       per_lane ? tokens * kLanes : std::min(useful, few ? TopKLaunch::kMaxThreads : 4 * kLanes);
-  const LaunchConfig config{{ceil_div(problem.tokens, tokens)}, threads, shared_bytes()};
+  LaunchConfig config{{ceil_div(problem.tokens, tokens)}, threads, shared_bytes()};
+  if (few && problem.heads.head_bytes && device.like_hopper()) {
+    constexpr int kPrefetchers = 32;  // thread blocks that together draw the memory's bandwidth
+    config.grid.y += ceil_div(kPrefetchers, problem.tokens);
+    return {config, problem, per_lane};
+  }
   return {pad_to_partition(config, device), problem, per_lane};
 }
 

@@ -25,7 +25,7 @@ int largest_mean(int rows, float deviations) {
 }
 
 // Measured on an H100, as are the other limits in this file.
-constexpr int kMinFoldedRows = 48;
+constexpr int kMinFoldedRows = 48, kMinFoldedDenseRows = 192;
 constexpr int64_t kMinFoldedProducts = int64_t{1} << 32;
 // An expert that overflows its block has its weights read twice, so a block should hold nearly all.
 constexpr float kMargin = 1.5f;
@@ -48,20 +48,29 @@ bool serves(const Variant& variant, Kernel best, Math math, Weights weights) {
          variant.math == math;
 }
 
+// The most tokens whose float16 copies and factors fit a dense layer's scratch, beside stream-K's.
+int most_folded_tokens(const LayerProblem& problem) {
+  return (17 << 20) / (2 * problem.hidden() + sizeof(float));
+}
+
 // Scaling the accumulators for each short group costs more than a pass that turns the inputs into
 // float16, once experts have many rows or the layer is large. Each row's power of two is applied
-// with its routing weight, which a dense layer lacks, and which would multiply a bias of down too.
+// with its routing weight, which would multiply a bias of down too.
 bool folds_scales(const LayerProblem& problem) {
   const auto suits = [](const PackedMatrix& matrix) {
     return matrix.format == Format::kInt4 && matrix.scales.dtype == Dtype::kBfloat16 &&
            matrix.short_groups();
   };
+  if (!suits(problem.up) || !suits(problem.last()) || problem.batch_invariant) return false;
+  if (problem.dense()) {
+    return !problem.grouped() && problem.tokens >= kMinFoldedDenseRows &&
+           problem.tokens <= most_folded_tokens(problem);
+  }
   const int64_t products =
       int64_t{problem.likely_slots()} * problem.hidden() * problem.intermediate();
   const bool pays = likely_rows(problem, 0) >= kMinFoldedRows || products >= kMinFoldedProducts;
   const bool fits = problem.slots() <= 1 << 21;  // a factor for each row, in the scratch's bound
-  return !problem.dense() && suits(problem.up) && suits(problem.down) && pays && fits &&
-         !problem.down.biased && !problem.batch_invariant;
+  return pays && fits && !problem.down.biased;
 }
 
 // A tile, and the largest block that all of the layer's GEMMs can take in it.
@@ -75,6 +84,7 @@ struct PrefillTiles {
   Candidate small;   // four warpgroups, with two k-blocks in a k-tile
   Candidate medium;  // four warpgroups
   Candidate large;   // two warpgroups
+  Candidate narrow;  // two warpgroups with half the outputs, for dense layers
 
   Math math;
 
@@ -82,13 +92,14 @@ struct PrefillTiles {
       : math(kernel != Kernel::kMma && folds_scales(problem) ? Math::kFolded : Math::k16Bit) {
     const auto find = [&](const PackedMatrix& matrix) {
       const Weights weights = weights_of(matrix, problem.dtype);
-      std::array<Candidate, 3> found;
+      std::array<Candidate, 4> found;
       for (const Variant& variant : kVariants) {
         if (!serves(variant, kernel, math, weights) || variant.tile.decode()) continue;
         // This one rescales short groups, which gives other bits than the rest.
         const bool two_warpgroups = variant.tile.frags_m == 2;
         if (problem.batch_invariant && two_warpgroups && variant.groups == Groups::kShort) continue;
-        Candidate& best = found[two_warpgroups ? 2 : variant.tile.k_blocks == 1];
+        const bool is_narrow = variant.tile == kTile128x128;
+        Candidate& best = found[is_narrow ? 3 : two_warpgroups ? 2 : variant.tile.k_blocks == 1];
         const int rows = variant.most_tokens(problem.dtype, matrix.short_groups());
         if (rows > best.rows) best = {variant.tile, rows};
       }
@@ -99,6 +110,7 @@ struct PrefillTiles {
     const int down_rows = std::max({down[0].rows, down[1].rows, down[2].rows});
     const auto both = [&](int i) { return Candidate{up[i].tile, std::min(up[i].rows, down_rows)}; };
     small = both(0), medium = both(1), large = both(2);
+    if (problem.dense()) narrow = up[3];
   }
 
   int four_warpgroup_rows() const { return std::max(small.rows, medium.rows); }
@@ -161,7 +173,9 @@ int64_t estimate_cycles(const LayerProblem& problem, const Tiling& tiling) {
   const int rows = tiling.blocks.capacity, k_blocks = ceil_div(problem.hidden(), kLongGroup);
   const int64_t tiles = int64_t{tiling.blocks.count(problem.tokens)} *
                         ceil_div(problem.up.rows, tiling.tile.outputs());
-  if (tiling.tile.decode()) return ceil_div(tiles, kSms) * k_blocks * (110 + 8 * rows);
+  const bool bytes = code_bits(problem.up.format, problem.up.codes.dtype) == 8;
+  if (tiling.tile.decode())
+    return ceil_div(tiles, kSms) * k_blocks * (110 + 8 * rows + (bytes ? 120 : 0));
   if (tiling.fp8_cores()) {
     const int64_t pairs = int64_t{tiling.blocks.count(problem.tokens)} *
                           ceil_div(problem.up.rows, kFp8Cluster * tiling.tile.outputs());
@@ -170,10 +184,14 @@ int64_t estimate_cycles(const LayerProblem& problem, const Tiling& tiling) {
     return ceil_div(pairs, kSms / kFp8Cluster) * k_blocks * cycles;
   }
   // Few rows are bound by dequantizing, and many by the tensor cores.
-  const int k_block_cycles = std::max(850 + 10 * rows, 17 * rows), left = tiles % kSms;
+  const bool narrow = tiling.tile == kTile128x128;
+  const int k_block_cycles = narrow ? std::max(1000, 600 + 6 * rows) + (bytes ? 120 : 0)
+                                    : std::max(850 + 10 * rows + (bytes ? 300 : 0), 17 * rows);
+  const int left = tiles % kSms;
   const int share = !left ? 0 : tiling.stream_k ? stream_k_share(left, k_blocks, kSms) : k_blocks;
-  const int fix_up =
-      share && share < k_blocks ? 9000 + rows * (40 + 25 * ceil_div(k_blocks, share)) : 0;
+  const int fix_up = share && share < k_blocks
+                         ? 9000 + (rows >> narrow) * (40 + 25 * ceil_div(k_blocks, share))
+                         : 0;
   return (tiles / kSms * k_blocks + share) * k_block_cycles + fix_up;
 }
 
@@ -217,17 +235,22 @@ Tiling choose_tile(const LayerProblem& problem, Kernel kernel) {
 
   // A dense layer's rows are known, so on Hopper it takes the cheapest of all block sizes.
   Tiling best = decode;
+  const auto consider = [&](const Tiling& tiling) {
+    if (estimate_cycles(problem, tiling) < estimate_cycles(problem, best)) best = tiling;
+  };
   for (int rows = tiles.most_rows(); rows > 0; rows -= kWidthStep) {
     for (const bool stream_k : {false, may_split}) {
-      const Tiling tiling = holding(rows, stream_k);
-      if (estimate_cycles(problem, tiling) < estimate_cycles(problem, best)) best = tiling;
+      Tiling tiling = holding(rows, stream_k);
+      consider(tiling);
+      tiling.tile = tiles.narrow.tile;
+      if (rows <= tiles.narrow.rows) consider(tiling);
     }
   }
   for (int rows = fp8 ? fp8->blocks.capacity : 0; rows >= kMinDenseFp8Rows;
        rows -= fp8->blocks.step) {
     Tiling tiling = *fp8;
     tiling.blocks.capacity = rows;
-    if (estimate_cycles(problem, tiling) < estimate_cycles(problem, best)) best = tiling;
+    consider(tiling);
   }
   return best;
 }
@@ -253,6 +276,14 @@ Tiling choose_tiling(const LayerProblem& problem, bool has_wgmma) {
   return tiling;
 }
 
+int64_t tokens_at_once(LayerProblem problem, int64_t tokens) {
+  constexpr int kFewest = 1024;  // shorter passes would lose what folding gains
+  if (!problem.dense() || problem.quantizing != Quantizing::kNone) return tokens;
+  problem.tokens = most_folded_tokens(problem);
+  if (tokens <= problem.tokens || problem.tokens < kFewest || !folds_scales(problem)) return tokens;
+  return ceil_div(tokens, ceil_div(tokens, problem.tokens));
+}
+
 int choose_variant(const Tiling& tiling, const PackedMatrix& matrix, Dtype dtype) {
   const Weights weights = weights_of(matrix, dtype);
   int similar = -1;
@@ -263,7 +294,9 @@ int choose_variant(const Tiling& tiling, const PackedMatrix& matrix, Dtype dtype
       continue;
     }
     if (variant.tile == tiling.tile) return index;
-    if (similar < 0 && variant.tile.decode() == tiling.tile.decode()) similar = index;
+    const bool alike =
+        variant.tile.decode() == tiling.tile.decode() && variant.tile != kTile128x128;
+    if (similar < 0 && alike) similar = index;
   }
   if (similar < 0) throw std::logic_error("chose a tiling that no variant has");
   return similar;

@@ -61,7 +61,13 @@ ToFloat16Launch plan_to_float16(const Float16Rows& rows, const Device& device) {
 
 // The layer's GEMMs do not write the slots' rows, so this reads those before its wait.
 CombineLaunch plan_layer_combine(const TokenSum& sum, const Device& device) {
-  return plan_combine(sum, device, 1, /*early=*/true);
+  constexpr int64_t kMinDiscardedBytes = 8 << 20;  // fewer gain nothing
+  constexpr int kLine = CombineLaunch::kLineBytes;
+  CombineLaunch launch = plan_combine(sum, device, 1, /*early=*/true);
+  const int64_t row_bytes = 2 * sum.hidden;
+  launch.discards = sum.row_count * row_bytes > kMinDiscardedBytes && row_bytes % kLine == 0 &&
+                    reinterpret_cast<uintptr_t>(sum.rows) % kLine == 0;
+  return launch;
 }
 
 // A caller's tokens may have few rows each, so many of them take fewer and wider thread blocks.

@@ -37,6 +37,7 @@ struct LayerProblem {
   bool x_quantized;      // x has been rounded as `quantizing` says, by the rank that sent it
   bool weight_inputs;    // routing weights multiply an expert's inputs, not its outputs
   bool batch_invariant;  // a token's bits must not depend on the rest of the batch
+  bool unpairs;          // a dense layer's y has all its even outputs, and then the odd ones
   bool fused;            // the layer and the exchange between ranks are one kernel
   void* scratch;
   int64_t scratch_bytes;

@@ -22,14 +22,15 @@ namespace twinmoe::layer {
 using gemm::Projection;
 
 // If the GEMM needs its inputs in float16, points it at those and returns the job that makes them.
-// The converted tokens borrow y, and overwrite a quantized copy that `quantize_x` left there.
+// The converted tokens overwrite a quantized copy that `quantize_x` left in the same place.
 inline std::optional<Float16Rows> redirect_to_float16(const LayerProblem& problem,
                                                       const Workspace& workspace,
                                                       Projection& projection) {
   if (!workspace.tiling.folds() || problem.dtype != Dtype::kBfloat16) return std::nullopt;
   const bool of_tokens = projection.input != workspace.activated;
+  void* const tokens = problem.dense() ? workspace.copied_x : problem.y;
   const Float16Rows rows{.source = projection.input,
-                         .target = of_tokens ? problem.y : workspace.activated,
+                         .target = of_tokens ? tokens : workspace.activated,
                          .count = of_tokens ? problem.tokens : problem.slots(),
                          .width = projection.matrix.columns,
                          .blocks = problem.batched() ? projection.blocks : RowBlocks{},
@@ -72,6 +73,7 @@ class StageOrder {
                      .activation = {},
                      .span_scales = problem_.quantizing == Quantizing::kFp8};
     backend_.convert(first);
+    if (problem_.unpairs) first.unpairs = true, std::swap(first.output, first.preactivations);
     if (problem_.dense()) return project_x(first);
     activate(first);
     project_down(down);
@@ -119,7 +121,7 @@ class StageOrder {
   // Where the quantized x goes. If it borrows y, that gets its result only after the copy's last
   // reader.
   HalfRows copy_of_x() const {
-    const void* data = problem_.dense() ? workspace_.quantized_x
+    const void* data = problem_.dense() ? workspace_.copied_x
                        : sorts_x()      ? workspace_.slot_hidden
                                         : problem_.y;
     return rows(data, problem_.hidden());

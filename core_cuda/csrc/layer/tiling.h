@@ -26,6 +26,10 @@ struct Tiling {
 
 Tiling choose_tiling(const LayerProblem& problem, bool has_wgmma);
 
+// How many of a call's `tokens` to run in one pass. A dense layer takes several, so that its
+// scratch has room to fold its scales.
+int64_t tokens_at_once(LayerProblem problem, int64_t tokens);
+
 // The row of the table of variants for one of the layer's matrices.
 int choose_variant(const Tiling& tiling, const PackedMatrix& matrix, Dtype dtype);
 

@@ -12,7 +12,7 @@
 //   row_slots        [rows]                          grouping              up GEMM, if it saves
 //   arrivals         [GEMMs][max_workers][warps]     stream-K              stream-K
 //   partials         [max_workers][2][tile]          stream-K              stream-K
-//   quantized_x      [rows][hidden]                  a dense layer's pass  its GEMM
+//   copied_x         [rows][hidden]                  a dense layer's pass  its GEMM
 //   activated        [rows][intermediate]            up GEMM               down GEMM
 //   slot_hidden      [1 or 2][rows][hidden]          a sorted copy of x    up GEMM
 //                                                    then down GEMM        combine
@@ -45,7 +45,7 @@ struct Workspace : Scratch {
   float* global_scales[2];  // of up and down, divided by the calibrated input scales
   int* arrivals;
   float* partials;
-  uint16_t* quantized_x;
+  uint16_t* copied_x;
   uint16_t* activated;
   uint16_t* slot_hidden;
   Lora lora;
@@ -92,8 +92,9 @@ struct Workspace : Scratch {
     take(grouping.row_slots, problem.saves ? routed_rows : 0);
     take(arrivals, kMaxGemms * arrivals_per_gemm());
     take(partials, max_workers * worker_floats);
-    const bool copies_x = problem.dense() && problem.quantizing != Quantizing::kNone;
-    take(quantized_x, copies_x ? rows * problem.hidden() : 0);
+    const bool copies_x =
+        problem.dense() && (problem.quantizing != Quantizing::kNone || tiling.folds());
+    take(copied_x, copies_x ? rows * problem.hidden() : 0);
     take(activated, rows * problem.intermediate());
     const int copies = tiling.gate_beside_up ? 2 : problem.routed || problem.up.reordered;
     take(slot_hidden, copies * rows * problem.hidden());

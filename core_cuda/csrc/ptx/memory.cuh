@@ -55,6 +55,19 @@ __device__ __forceinline__ void tma_prefetch(const void* global, unsigned bytes)
 #endif
 }
 
+// Gives up the values in one 128-byte line, so that L2 need not write them back to memory.
+__device__ __forceinline__ void discard_line(const void* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
+}
+
+// Loads 16 bytes for the last time, so that they leave the caches first.
+__device__ __forceinline__ void load_last(uint32_t (&words)[4], const void* global) {
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(global)
+               : "memory");
+}
+
 // Starts a 16-byte copy from global to shared memory, bypassing L1.
 __device__ __forceinline__ void cp_async(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),

@@ -160,6 +160,17 @@ __device__ __forceinline__ void send_to_first_block(void* shared, const float (&
       : "memory");
 }
 
+__device__ __forceinline__ void send_to_first_block(void* shared, uint32_t word,
+                                                    Mbarrier& barrier) {
+  asm volatile(
+      "{.reg .u32 place, barrier;\n"
+      "mapa.shared::cluster.u32 place, %0, 0; mapa.shared::cluster.u32 barrier, %1, 0;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %2, [barrier];}" ::
+          "r"(shared_address(shared)),
+      "r"(shared_address(&barrier)), "r"(word)
+      : "memory");
+}
+
 // The other end of `send_to_first_block`: each thread expects `bytes`, and waits until all have
 // come.
 __device__ __forceinline__ void receive(Mbarrier& barrier, unsigned bytes, int parity = 0) {

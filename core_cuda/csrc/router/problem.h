@@ -7,6 +7,15 @@ namespace twinmoe {
 
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
+// The codes of the experts' first matrix. A few tokens' top-k kernel brings the start of each
+// chosen panel into L2, so that memory is busy while their GEMM is still waiting for the routing.
+struct PanelHeads {
+  const char* codes;
+  unsigned panels;  // of an expert
+  unsigned panel_bytes;
+  unsigned head_bytes;  // 0 for no prefetch
+};
+
 struct RouteProblem {
   int tokens, hidden, experts;
   Values x, weight;
@@ -33,6 +42,7 @@ struct RouteProblem {
   // Weights that a later kernel reads. They can come into L2 while the router leaves memory idle.
   const char* ahead;
   unsigned ahead_bytes;
+  PanelHeads heads;
 
   // How a GPU cuts K; see router/chains.cuh.
   static constexpr int kMaxParts = 8, kChains = 4, kKTile = 32;

@@ -309,11 +309,25 @@ __device__ float take_listed(const RouteProblem& problem, const Tables& tables, 
   return total;
 }
 
+// Each further row of the grid chooses the same experts again, and takes a share of their panels.
+__device__ void prefetch_heads(const RouteProblem& problem, const int* chosen) {
+  const PanelHeads& heads = problem.heads;
+  const unsigned sharers = gridDim.y - 1;
+#pragma unroll 1
+  for (unsigned i = blockIdx.y - 1 + threadIdx.x * sharers; i < problem.top_k * heads.panels;
+       i += kLanes * sharers) {
+    const int64_t expert = chosen[i / heads.panels],
+                  panel = expert * heads.panels + i % heads.panels;
+    if (expert >= 0) ptx::tma_prefetch(heads.codes + panel * heads.panel_bytes, heads.head_bytes);
+  }
+}
+
 template <int PerLane>
 __device__ void choose(const RouteProblem& problem, const Tables& tables, int token) {
   const int first = token * problem.top_k;
   const float total = problem.vocabulary ? take_listed(problem, tables, token)
                                          : take_best<PerLane>(problem, tables);
+  if (PerLane == 0 && blockIdx.y > 0) return prefetch_heads(problem, tables.chosen);
   for_each_in_warp(problem.top_k, [&](int i) {
     problem.ids[first + i] = tables.chosen[i];
     problem.weights[first + i] = final_weight(problem, tables.scores, tables.chosen[i], total);
@@ -339,7 +353,7 @@ __global__ void __launch_bounds__(TopKLaunch::kMaxThreads, PerLane == TopKLaunch
   __syncthreads();
   ptx::pdl_wait();
   if (token >= problem.tokens) return;
-  if (problem.gate.data && team.member() == team.size() - 1)
+  if (problem.gate.data && blockIdx.y == 0 && team.member() == team.size() - 1)
     problem.gate_weights[token] = sigmoid(add_parts(problem.of_gate(), token, 0));
   compute_scores(team, problem, tables);
   team.sync();

@@ -16,7 +16,8 @@ __device__ __forceinline__ void store_nans(const TokenSum& sum, int token, int c
 }
 
 // The whole warp calls this. A thread sums `Vectors`, of which each starts at `column(vector)`.
-template <class T, int Vectors, class Column, class Await>
+// With `LastUse` nobody reads the rows again.
+template <class T, int Vectors, bool LastUse = false, class Column, class Await>
 __device__ __forceinline__ void sum_token(const TokenSum& sum, int token, Column column,
                                           Await await_rows) {
   using Words = Vector<uint32_t, kSumWidth / 2>;
@@ -35,7 +36,8 @@ __device__ __forceinline__ void sum_token(const TokenSum& sum, int token, Column
     for (int vector = 0; vector < Vectors; ++vector) {
       const T* values = static_cast<const T*>(matrix) + row * sum.hidden + column(vector);
       const bool inside = present && column(vector) < sum.hidden;
-      words[vector] = inside ? *reinterpret_cast<const Words*>(values) : Words{};
+      words[vector] = inside && !LastUse ? *reinterpret_cast<const Words*>(values) : Words{};
+      if (inside && LastUse) ptx::load_last(words[vector].at, values);
     }
   };
   float sums[Vectors][kSumWidth] = {};

@@ -126,11 +126,13 @@ struct RowsLaunch {
 struct CombineLaunch {
   static constexpr char kName[] = "combine";
   static constexpr int kThreads = 128;
+  static constexpr int kLineBytes = 128;  // of L2
 
   LaunchConfig config;
   TokenSum sum;
-  int vectors;  // of 16 bytes, for each thread: 1, 2 or 8
-  bool early;   // the previous kernel does not write `slot_rows`
+  int vectors;            // of 16 bytes, for each thread: 1, 2 or 8
+  bool early;             // the previous kernel does not write `slot_rows`
+  bool discards = false;  // the rows are scratch, in whole cache lines, and dead after this
 
   Pdl::Wait wait() const { return early ? Pdl::kForInputs : Pdl::kForAll; }
 };

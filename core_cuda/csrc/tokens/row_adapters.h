@@ -118,15 +118,6 @@ struct Unshuffled : HalfRows {
 
   TWINMOE_SHARED void store(Spot spot, const Words& words) const {
     const auto value = [&](int i) -> uint16_t { return words[i / 2] >> i % 2 * 16; };
-    if (paired && !down.reordered) {
-      using Eight = Vector<uint16_t, kChunk / 2>;
-      Eight gate, up;
-      TWINMOE_UNROLL
-      for (int i = 0; i < kChunk / 2; ++i) gate[i] = value(2 * i), up[i] = value(2 * i + 1);
-      rows.at<Eight>(spot.row, spot.chunk) = gate;
-      rows.at<Eight>(spot.row, spot.chunk + down.columns / (kChunk / 2)) = up;
-      return;
-    }
     TWINMOE_UNROLL
     for (int i = 0; i < kChunk; ++i) {
       const int output = spot.chunk * kChunk + i;

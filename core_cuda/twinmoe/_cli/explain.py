@@ -47,7 +47,7 @@ def _details(launch: Launch) -> str:
     parts = [f"blocks of {launch.block_rows} rows", f"{launch.stages} stages"]
     parts += [f"split-K {launch.split_k}"] * (launch.split_k > 1)
     parts += [f"clusters of {launch.cluster}"] * (launch.cluster > 1)
-    return ", ".join(parts + ["stream-K"] * launch.stream_k)
+    return ", ".join(parts + ["stream-K"] * launch.stream_k + ["combines"] * launch.combines)
 
 
 def show_launches(title: str, launches: list[Launch]) -> None:

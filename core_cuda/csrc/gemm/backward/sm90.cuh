@@ -24,7 +24,7 @@ class Sm90Pipeline {
   __device__ __forceinline__ void run() {
     if (threadIdx.x < kStages) {
       ptx::mbarrier_init(full(threadIdx.x), G.kLoadingThreads);
-      ptx::mbarrier_init(empty(threadIdx.x), G.warps());
+      ptx::mbarrier_init(empty(threadIdx.x), kConsumerThreads);
     }
     __syncthreads();
     ptx::pdl_wait_and_trigger();
@@ -95,8 +95,7 @@ class Sm90Pipeline {
     for (int rank = 0; rank < gemm_.ranked.width; rank += kMmaK) {
       ptx::wait(full(stage_), phase_);
       own.add_ranks(stage(), block.count, acc);
-      __syncwarp();
-      if (ptx::elect_one()) ptx::arrive(empty(stage_));
+      ptx::arrive(empty(stage_));
       advance();
     }
     own.store(acc, block, tile);
@@ -163,8 +162,7 @@ class Sm90Pipeline {
       advance();
       if (--panels > 0) dequantize(0);
       ptx::wgmma_wait<0>();
-      __syncwarp();
-      if (ptx::elect_one()) ptx::arrive(used);
+      ptx::arrive(used);
     } while (panels > 0);
 #pragma unroll
     for (int i = 0; i < Tokens / kMmaN * kFragsM; ++i)

@@ -9,6 +9,7 @@
 #include "gemm/projection.h"
 #include "gemm/stream_k.h"
 #include "gemm/variants.h"
+#include "tokens/combine.h"
 #include "tokens/routing.h"
 
 namespace twinmoe::gemm::forward {
@@ -100,8 +101,8 @@ struct Geometry {
 //
 //   0                mbarriers: full[kMaxStages], empty[kMaxStages]
 //   kWorkItems       a ring of stages + 1 work items, or of `kFp8Items`
-//   cluster_barrier  only with split-K or FP8
-//   partials         only with split-K
+//   cluster_barrier  only with `partials` or FP8
+//   partials         only with split-K, or the rows for cluster_combine.cuh
 //   tables           only for `TableSort`, the fused kernel's task number, and FP8's ticket
 //   token            }
 //   gathered         } only for act_order.cuh
@@ -182,7 +183,9 @@ struct Arguments {
   bool batch_invariant;
   bool may_be_idle;  // as all passes but one are; see `plan_passes`
   Pdl pdl;
-  int* tickets;  // if not null, the FP8 kernel's clusters draw their tiles from this counter
+  int* tickets;   // if not null, the FP8 kernel's clusters draw their tiles from this counter
+  bool combines;  // whether the GEMM also does `sum`; see cluster_combine.cuh
+  TokenSum sum;
 };
 
 // L2 cache policies, as `createpolicy.fractional` makes them.

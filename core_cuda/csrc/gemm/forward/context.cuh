@@ -65,7 +65,7 @@ struct Context : WarpTile<T, V> {
 
   static constexpr Groups kGroups = V.groups;
   static constexpr bool kWgmma = V.uses_wgmma();
-  static constexpr bool kTwoWarpgroups = kWgmma && Base::kFragsM == 2;  // of consumers
+  static constexpr bool kTwoWarpgroups = kWgmma && Base::kWarps == 8;  // of consumers
   // Each GPU's code holds only the kernels that its plans can name.
   static constexpr bool kCompiled =
       V.kernel != Kernel::kMma ? ptx::kHasWgmma
@@ -92,9 +92,12 @@ struct Context : WarpTile<T, V> {
         arguments(given),
         shared_layout(layout),
         slice(own_slice),
-        split(Base::kDecode ? blockIdx.y * given.slices + own_slice : 0) {}
+        split(Base::kDecode && !combines() ? blockIdx.y * given.slices + own_slice : 0) {}
 
   __device__ bool gathers() const { return kMayGather && arguments.projection.gathers; }
+  __device__ bool combines() const {
+    return kSortsSlots && ptx::has_clusters() && arguments.combines;
+  }
   __device__ const SharedLayout& layout() const { return shared_layout; }
 
   static __device__ bool clustered() {
@@ -113,7 +116,7 @@ struct Context : WarpTile<T, V> {
 
   __device__ void release_stage(int stage) const { ptx::arrive(empty(stage)); }
 
-  // Ends its phase when the cluster's other thread blocks have sent their partial accumulators.
+  // Ends its phase when the cluster's other thread blocks have sent their parts.
   __device__ ptx::Mbarrier& cluster_barrier() const {
     return *reinterpret_cast<ptx::Mbarrier*>(this->shared + layout().cluster_barrier);
   }

@@ -1,7 +1,7 @@
 // The GEMM kernel: persistent and warp-specialized.
 //
 // The routing sorts the token slots by expert and cuts each expert's rows into blocks. A tile is
-// one block by 64 or 256 outputs. The number of blocks is known only on the device, so each worker
+// one block by 64 to 256 outputs. The number of blocks is known only on the device, so each worker
 // (a thread block, or a cluster) works out its own tiles, in scheduler.cuh.
 //
 //   producer warps (producer.cuh)                     consumer warps (below)
@@ -27,6 +27,7 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/forward/cluster_combine.cuh"
 #include "gemm/forward/mainloop.cuh"
 #include "gemm/forward/producer.cuh"
 #include "gemm/forward/requantize.cuh"
@@ -49,13 +50,15 @@ __device__ __forceinline__ void consume(Ctx context) {
     if (pdl.trigger == Pdl::kAfterWait) ptx::pdl_trigger();
   }
   if (context.gathers()) load_lone_token(context);
+  ClusterCombine combine(context);
+  if (context.combines()) combine.read_ahead();
   PipelineState state;
   for (int index = 0;; index = context.next_item(index)) {
     // Only for the work item: the main loop waits for the same stage again, and consumes it.
     ptx::wait(context.full(state.stage), state.phase);
     if (pdl.trigger == Pdl::kAfterFirstStage) ptx::pdl_trigger();
     const int count = uniform(context.work_item(index).block.count);
-    if (count == 0) return;
+    if (count == 0) return context.combines() ? combine.sum() : void();
     typename Ctx::Acc acc = {};
     // Reading the lane anew keeps the addresses that the main loop derives from it out of the
     // epilogue's registers, and the other way round.
@@ -68,7 +71,8 @@ __device__ __forceinline__ void consume(Ctx context) {
     // With a `continue` in place of this flag, ptxas no longer knows that a warp stays converged.
     bool complete;
     if constexpr (Ctx::kDecode) {
-      complete = SplitK(context, acc).reduce(acc_scales);
+      if (context.combines()) combine.send(item.block, epilogue_inputs(item), acc, acc_scales);
+      complete = !context.combines() && SplitK(context, acc).reduce(acc_scales);
     } else {
       complete = stream_k_fix_up(context, item.sharers, item.block.count, acc, acc_scales);
     }

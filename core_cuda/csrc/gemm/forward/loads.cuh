@@ -33,6 +33,7 @@ class WeightLoader {
     if (!ptx::elect_one()) return;
     const Arguments& arguments = context_.arguments;
     ptx::Mbarrier& full = context_.full(stage);
+    if (spare()) return ptx::arrive(full);
     ptx::arrive_expect_tx(full, arguments.panel_bytes);
     for_each_array(k_tile, stage, [&](char* target, const void* source, const LoadSize& size) {
       ptx::tma_load(target, source, size.bytes, full,
@@ -46,6 +47,7 @@ class WeightLoader {
     if (!ptx::has_tma()) return load_by_lanes(k_tile, stage, true);
     if (!ptx::elect_one()) return;
     ptx::Mbarrier& full = context_.full(stage);
+    if (spare()) return ptx::arrive(full);
     ptx::arrive_expect_tx(full, context_.arguments.panel_bytes);
     for_each_array(k_tile, stage, [&](char* target, const void* source, const LoadSize& size) {
       ptx::tma_load(target, source, size.last_bytes, full, kEvictNormally);
@@ -65,6 +67,10 @@ class WeightLoader {
   using Codec = typename Ctx::Codec;
 
   __device__ int panel_in_tile() const { return unsigned(context_.warp) % Ctx::kPanels; }
+  // A producer warpgroup may have more warps than the tile has panels.
+  __device__ bool spare() const {
+    return Ctx::kProducerWarps > Ctx::kPanels && context_.warp >= Ctx::kWarps + Ctx::kPanels;
+  }
   __device__ size_t panel_bytes() const {
     return context_.matrix().atoms() * sizeof(typename Ctx::AtomCodes);
   }

@@ -32,7 +32,7 @@ __device__ __forceinline__ typename Ctx::AccScales run_decode_mainloop(const Ctx
     Weights weights(context, state.stage);
     const char* row = context.inputs(state.stage) + token * 2 * kAtom;
     if constexpr (Ctx::kMayGather) {
-      if (gathers) {
+      if (gathers) [[unlikely]] {
         gather_lone_token(context, k_tile, state.stage);
         row = context.shared + context.layout().gathered + token * 2 * kAtom;
       }

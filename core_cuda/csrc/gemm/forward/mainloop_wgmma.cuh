@@ -42,7 +42,9 @@ class WgmmaMainloop {
   // leaves the registers for them. The limits here come from the register budget: the full 256x112
   // tile has too few even for two fragments with FP4, or with folded scales in the fused kernel.
   static constexpr bool kSpareRegisters =
-      Ctx::kKBlocks > 1 ? FragsN <= 10 : kCloseScales || (FragsN * kMmaN <= Ctx::kTokens * 2 / 5);
+      Ctx::kKBlocks > 1
+          ? FragsN <= 10
+          : kCloseScales || Ctx::kOutputs == 128 || (FragsN * kMmaN <= Ctx::kTokens * 2 / 5);
   static constexpr bool kShortOfRegisters =
       (Ctx::Codec::kScales >= Scales::kE4M3 || (Ctx::kFolded && Ctx::kScatters)) &&
       !Ctx::kTwoWarpgroups && FragsN == Ctx::kFragsN;

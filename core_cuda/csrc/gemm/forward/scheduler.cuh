@@ -35,6 +35,10 @@ class Scheduler {
 
   __device__ __forceinline__ TileRun operator[](unsigned wave) const {
     const unsigned k_tiles = arguments_.k_tiles, before = wave * gridDim.x;
+    if (Ctx::kSortsSlots && arguments_.combines) {
+      const unsigned block = wave * gridDim.y + blockIdx.y;
+      return {int(block), int(blockIdx.x), 0, block < blocks_ ? int(k_tiles) : 0};
+    }
     const bool backwards = !Ctx::kDecode && wave & 1;
     const unsigned index = before + (backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index < whole_) return locate(index, 0, k_tiles, {});

@@ -11,6 +11,14 @@ constexpr auto pinned_shared_memory = shared_memory;
 inline char* pinned_shared(char* pointer) { return pointer; }
 inline unsigned fresh(unsigned value) { return value; }
 void pin(auto&) {}
+// Makes a later read of the line show.
+inline void discard_line(const void* global) {
+  emulator::require(uintptr_t(global) % 128 == 0, "misaligned discard");
+  memset(const_cast<void*>(global), 0xff, 128);
+}
+
+inline void load_last(uint32_t (&words)[4], const void* global) { memcpy(words, global, 16); }
+
 inline void prefetch(const void*) {}
 inline void tma_prefetch(const void*, unsigned) {}
 

@@ -38,9 +38,10 @@ inline void cluster_sync() {}
 
 inline int64_t sent_bytes = 0;
 
-inline void send_to_first_block(void* shared, const float (&values)[4], Mbarrier&) {
+template <class Values>
+void send_to_first_block(void* shared, const Values& values, Mbarrier&) {
   const auto offset = static_cast<char*>(shared) - shared_memory();
-  memcpy(emulator::first_shared_memory() + offset, values, sizeof values);
+  memcpy(emulator::first_shared_memory() + offset, &values, sizeof values);
   sent_bytes += sizeof values;
 }
 
