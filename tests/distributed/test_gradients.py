@@ -59,8 +59,8 @@ def _differentiate(rank, world, counts, compiled=False, weight_inputs=False, **o
     return as_named(*tree_map(Torch(x.device.type).get, found, torch.Tensor))
 
 
-def on_ranks(ranks, counts, **options):  # noqa: F811
-    each = ranks.run(partial(_differentiate, counts=counts, **options))
+def on_ranks(ranks, counts, body=_differentiate, **options):  # noqa: F811
+    each = ranks.run(partial(body, counts=counts, **options))
     return {name: np.concatenate([own[name] for own in each]) for name in each[0]}
 
 
@@ -87,10 +87,7 @@ def test_compiled(ranks, mode):  # noqa: F811
     assert_same_bits(run(compiled=True), run())
 
 
-@pytest.mark.parametrize("ranks", [("cpu", 2)], indirect=True, ids=["cpu-2"])
-@COLLECTIVE
-@pytest.mark.parametrize("batch_invariant", [False, True])
-def test_jax_has_the_same_bits(ranks, mode, batch_invariant):  # noqa: F811
+def in_jax(mode, batch_invariant=False):
     import jax  # which the ranks' processes need not load
 
     import twinmoe.jax
@@ -107,28 +104,63 @@ def test_jax_has_the_same_bits(ranks, mode, batch_invariant):  # noqa: F811
         return y, *pull(dy)
 
     function, arguments = sharded(run, make_mesh((2,)), make_case()[:3])
-    got = as_named(*tree_map(np.asarray, function(*arguments), jax.Array))
+    return as_named(*tree_map(np.asarray, function(*arguments), jax.Array))
+
+
+@pytest.mark.parametrize("ranks", [("cpu", 2)], indirect=True, ids=["cpu-2"])
+@COLLECTIVE
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_jax_has_the_same_bits(ranks, mode, batch_invariant):  # noqa: F811
+    got = in_jax(mode, batch_invariant)
     assert_same_bits(got, on_ranks(ranks, (5, 5), mode=mode, batch_invariant=batch_invariant))
 
 
-def _differentiate_a_failure(rank, world, mode):
+def failing_calls(frontend):
     """Only a GPU returns from a call that has failed, so here the op's verdict is replaced."""
 
     def failing(op, operands, options):
         results = call(op, operands, options)
         return (*results[:-1], results[-1] + 1) if op is _ops.unpack_tokens else results
 
-    call = tm._expert_parallel.call
-    with mock.patch.object(tm._expert_parallel, "call", failing):
-        return _differentiate(rank, world, (3, 7), mode=mode)
+    call = frontend._expert_parallel.call
+    return mock.patch.object(frontend._expert_parallel, "call", failing)
+
+
+def assert_failed(got):
+    """The loss is linear. Only what no token reaches keeps its gradient, which is zero."""
+    _, _, ids, _, padding = make_case()[2]
+    routed = (ids >= 0) & (ids < 8) & ~padding[:, None]
+    reached = {"y": True, "x": True, "weights": routed}
+    busy = np.isin(np.arange(8), ids[routed])[:, None, None]
+    for name, array in got.items():
+        want = np.broadcast_to(np.where(reached.get(name, busy), np.nan, 0), array.shape)
+        np.testing.assert_array_equal(array.astype(float), want, name)
+
+
+def _differentiate_a_failure(rank, world, **options):
+    with failing_calls(tm):
+        return _differentiate(rank, world, **options)
 
 
 @two_ranks
 @COLLECTIVE
-def test_a_failed_call_has_no_finite_gradient_for_x(ranks, mode):  # noqa: F811
-    for got in ranks.run(_differentiate_a_failure, mode):
-        assert np.isnan(got["y"]).all()
-        assert np.isnan(got["x"]).all()
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_failed_call_has_nan_gradients(ranks, mode, batch_invariant):  # noqa: F811
+    options = {"mode": mode, "batch_invariant": batch_invariant}
+    for weight_inputs in False, True:
+        assert_failed(
+            on_ranks(
+                ranks, (3, 7), _differentiate_a_failure, weight_inputs=weight_inputs, **options
+            )
+        )
+
+
+@COLLECTIVE
+def test_a_failed_call_has_nan_gradients_in_jax(mode):
+    import twinmoe.jax
+
+    with failing_calls(twinmoe.jax):
+        assert_failed(in_jax(mode))
 
 
 def _block(rank, world):

@@ -1,5 +1,6 @@
 """The fused mode's kernels and handshake. Other files run it from the frameworks."""
 
+import ctypes
 import time
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from tests.support.layers import (
 from tests.support.parallel_cases import WRONG_EXPERTS, each_mode, loaded, padded_case
 from tests.support.threaded_ranks import Group, own_rows, run_on_ranks, shard
 from twinmoe import _expert_parallel
+from twinmoe._expert_parallel import regions
 
 INT4_LONG = Scheme("int4", 128, "float16")
 
@@ -310,6 +312,23 @@ def test_two_threads_cannot_share_a_rank():
     ranks, inputs = FusedRanks("guarded-cpu", 2, SMALL.experts, 2, 3, timeout=2), SMALL.inputs(3, 2)
     errors = ranks.each(lambda _: outcome(ranks, 0, *inputs))
     assert sum("buffer is in use" in error for error in errors) == 1
+
+
+@pytest.mark.parametrize("kind", ["guarded-cpu", "emulated-hopper"])
+@pytest.mark.parametrize("holder", [1 << 63 | 256, 1], ids=["staging", "summing"])
+def test_a_call_that_finds_its_buffer_in_use_fails_on_all_ranks(kind, holder, monkeypatch):
+    """Only a GPU has streams (test_fused_streams.py), so here the other call is just its lock."""
+    addresses, reach = [], regions.reach
+    monkeypatch.setattr(regions, "reach", lambda *a: addresses.append(reach(*a)) or addresses[-1])
+    ranks, inputs = FusedRanks(kind, 2, SMALL.experts, 2, 3), SMALL.inputs(3, 2)
+    lock = ctypes.c_uint64.from_address(
+        (addresses[1] if addresses else ranks.regions[1].ctypes.data) + 16
+    )
+    assert_recovers(ranks)
+    assert lock.value == 0
+    lock.value = holder
+    errors = ranks.each(lambda rank: outcome(ranks, rank, *inputs))
+    assert all("rank 1 used the buffer from two streams at once" in error for error in errors)
 
 
 def test_bad_arguments():

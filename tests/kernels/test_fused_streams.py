@@ -1,5 +1,8 @@
 """The fused mode on a GPU, with ranks as streams that the host never holds up."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -157,4 +160,70 @@ def test_a_graph_without_its_peer_gives_nan_and_an_error():
         graph.replay()
         assert y.isnan().all()
         with pytest.raises(RuntimeError, match="rank 1 did not arrive"):
+            ranks.buffer.check()
+
+
+def as_graph(run):
+    graph = torch.cuda.CUDAGraph()
+    with capture(graph):
+        y = run()
+    return lambda: (graph.replay(), y)[1]
+
+
+def on_stream(stream, run):
+    with torch.cuda.stream(stream):
+        return run()
+
+
+OVERLAP = "rank 0 used the buffer from two streams at once"
+
+
+@pytest.mark.parametrize("replayed", [False, True], ids=["eager", "replayed"])
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_two_streams_at_once_give_nan_and_an_error(tokens, replayed):
+    """Rank 1 stays away, so the first of rank 0's calls is still waiting when the other starts."""
+    layer = random_layer(4, 80, 48)
+    inputs = layer.inputs(tokens, 2)
+    ranks, given = StreamRanks(2, put(layer.experts), 2, tokens), put(inputs)
+    own, peer = (partial(ranks.moe, rank, *given) for rank in range(2))
+    ranks.each(lambda rank: ranks.moe(rank, *given))
+    streams = ranks.streams[0], torch.cuda.Stream()
+    calls = [partial(on_stream, s, as_graph(own) if replayed else own) for s in streams]
+    torch.cuda.synchronize()
+    for run in calls * 2:  # in turns they may share it
+        y, _ = run(), on_stream(ranks.streams[1], peer)
+        torch.cuda.synchronize()
+        assert_close(Torch("cuda").get(y), layer.expected(*inputs))
+    ranks.buffer.check()
+
+    results = [run() for run in calls]
+    torch.cuda.synchronize()
+    results.append(peer())
+    assert all(y.isnan().all() for y in results)
+    with pytest.raises(RuntimeError, match=OVERLAP):
+        ranks.buffer.check()
+
+
+@pytest.mark.parametrize("tokens", [2, 300])
+def test_streams_that_race_give_no_wrong_number(tokens):
+    """The second starts later each time. Whether they overlap is up to the GPU."""
+    layer = random_layer(8, 528, 272)
+    experts, inputs = put((layer.experts, layer.inputs(2 * tokens, 2)))
+    halves = list(zip(*(t.chunk(2) for t in inputs), strict=True))
+    wanted = [tm.moe(x, experts, *routing, batch_invariant=True) for x, *routing in halves]
+    streams = torch.cuda.Stream(), torch.cuda.Stream(priority=-1)
+    for delay in range(0, 120_000, 4000):  # in cycles
+        ranks, results = StreamRanks(1, experts, 2, tokens), []
+        torch.cuda._sleep(4 * 10**6)  # until both are queued
+        for stream in streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        for stream, own, cycles in zip(streams, halves, (0, delay), strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(cycles)
+                results.append(ranks.moe(0, *own, batch_invariant=True))
+        torch.cuda.synchronize()
+        for y, want in zip(results, wanted, strict=True):
+            assert ((y == want) | y.isnan()).all()
+        failed = any(y.isnan().any() for y in results)
+        with pytest.raises(RuntimeError, match=OVERLAP) if failed else nullcontext():
             ranks.buffer.check()

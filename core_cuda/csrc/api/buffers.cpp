@@ -101,6 +101,8 @@ std::string describe(unsigned verdict, const Buffer& buffer) {
       return rank + " arrived but did not answer" + within;
     case Verdict::kInterrupted:
       return rank + " was interrupted while it waited";
+    case Verdict::kOverlapped:
+      return rank + " used the buffer from two streams at once, which need a buffer each";
     case Verdict::kMisfit:
       return ReportText(buffer.status->report).str();
     default:

@@ -138,10 +138,10 @@ void fused_moe(const Call& call, Runner& run) {
   staging.span_counts = problem.scratch.span_counts;
   Recovery recovery(member, run.call.stream);
   const bool restarts = recovery.begin(problem.final);
-  RegionHeader& header = buffer.header(buffer.rank);
-  claim.alarm = &header.alarm;
+  claim.alarm = &buffer.header(buffer.rank).alarm;
   if (restarts) claim.terms_bits |= Digest::kRestarts;
-  const Offered slots{own, buffer.slots(buffer.rank), problem.scratch.answer_rows, claim, &header};
+  const Offered slots{own,    buffer.slots(buffer.rank), problem.scratch.answer_rows, claim,
+                      buffer, problem.scratch.election};
   buffer.tokens(buffer.rank)
       .pack(half_rows(x), layer.quantizing, GlobalScale::of_up(layer.input_scales),
             [&](auto tokens, auto wired, int group_shift) {

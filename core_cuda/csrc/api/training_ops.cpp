@@ -146,7 +146,7 @@ void sum_rows_backward(const Call& call, Runner& run) {
   TokenSumGradient sum{rows.as<int>(), call.optional_array("weights"),
                        rows.width(),   count_rows("rows, flattened,", rows.count(2)),
                        count,          {dy, hidden},
-                       nullptr};
+                       nullptr,        call.optional_array("failed").as<unsigned>()};
   Scratch scratch{run.scratch_from(0)};
   scratch.take(sum.readers, count);
   Steps steps;

@@ -68,6 +68,7 @@ void leave(const Buffer& buffer) { Handshake<Host>::leave(buffer); }
 
 // A failure leaves y as it is, since the call then raises.
 void run(const FusedProblem& problem) {
+  Lock<Host>::release(problem.buffer);  // as `Member::in_use` keeps the CPU's calls apart
   const Handshake<Host> handshake(problem.buffer);
   if (handshake.begin(problem.claimed_rank)) return;
   problem.own_batches().for_each([&](RowBlock batch) { problem.offer(batch); });

@@ -18,11 +18,11 @@ constexpr int kMaxRanks = kLanes;  // so that each lane of one warp can poll a r
 
 // Each word is zero at first.
 struct RegionHeader {
-  uint64_t signature;         // by which set-up knows that it has reached the right region
-  unsigned step;              // calls so far
-  unsigned alarm;             // see Alarm::raised
-  unsigned claimed, planned;  // the last step that a thread block began to plan, and finished
-  Statement statement;        // of the present step
+  uint64_t signature;   // by which set-up knows that it has reached the right region
+  unsigned step;        // calls so far
+  unsigned alarm;       // see Alarm::raised
+  uint64_t lock;        // see lock.h
+  Statement statement;  // of the present step
   // Other ranks write these, so they have cache lines of their own.
   alignas(128) uint64_t fault;  // a Verdict after which the buffer cannot be used
   uint64_t staged[kMaxRanks], answered[kMaxRanks];

@@ -25,6 +25,7 @@
 // all have released this step's 4, and so have read its tokens and offers. None can begin the next
 // 3 until this rank has released the next 2, and so has summed its answers. Neither flag can run
 // two steps ahead, so each holds the low bits of the step's number, and nothing is ever cleared.
+// This needs a rank's own calls to follow each other, which lock.h checks.
 //
 // Failure. If the statements do not fit, all ranks find so in 3. They skip the experts, still pass
 // the second barrier and give NaN, so the buffer can be used again. A rank that times out cannot
@@ -33,31 +34,11 @@
 // reader, but that spoils only their own answers.
 #pragma once
 
-#include "expert_parallel/buffer.h"
+#include "expert_parallel/lock.h"
 
 namespace twinmoe {
 
-// What a rank has to say of a peer. The larger is the worse, and 0 is that all is well.
-struct Verdict {
-  enum Kind {
-    kWell,
-    kPending,
-    kMisfit,  // the only failure after which the step goes on
-    kAbsent,
-    kSilent,
-    kInterrupted,
-    kMisnumbered
-  };
-
-  static TWINMOE_SHARED unsigned of(Kind kind, int peer) { return kind * kMaxRanks + peer; }
-  static TWINMOE_SHARED Kind kind(unsigned verdict) { return Kind(verdict / kMaxRanks); }
-  static int peer(unsigned verdict) { return verdict % kMaxRanks; }
-
-  // Whether a rank that got this from `meet` must still `answer`.
-  static TWINMOE_SHARED bool owes_answer(unsigned verdict) { return kind(verdict) <= kMisfit; }
-};
-
-// `Machine` is that of statement.h, with acquire, nanoseconds, pause and interrupted.
+// `Machine` is that of lock.h, with nanoseconds, pause and interrupted.
 template <class Machine>
 class Handshake {
  public:
@@ -117,14 +98,17 @@ class Handshake {
   // A whole step for a rank that cannot make its call, so that the others hear of it at once.
   static TWINMOE_SHARED void leave(const Buffer& buffer) {
     RegionHeader& own = buffer.header(buffer.rank);
+    Machine::each(1, [&](int) { Lock<Machine>::take(buffer, nullptr); });
     Machine::each(Statement::kWords, [&](int index) {
       own.statement.words[index] = 0;
       if (index == 0) ++own.step;
     });
     const Handshake handshake(buffer);
-    if (handshake.begin(nullptr) || !Verdict::owes_answer(handshake.meet(false))) return;
-    handshake.answer();
-    handshake.await_answers();
+    if (!handshake.begin(nullptr) && Verdict::owes_answer(handshake.meet(false))) {
+      handshake.answer();
+      handshake.await_answers();
+    }
+    Machine::each(1, [&](int) { Lock<Machine>::release(buffer); });
   }
 
  private:
@@ -141,9 +125,10 @@ class Handshake {
     const uint64_t start = Machine::nanoseconds();
     for (;; Machine::pause()) {
       unsigned verdict = Machine::worst(buffer_.shape.world, [&](int peer) -> unsigned {
-        if (const unsigned known = Machine::acquire(own_.fault)) return known;
         const bool late = int64_t(Machine::nanoseconds() - start) > int64_t(buffer_.timeout);
         const unsigned found = inspect(peer);
+        // After the peer's flag, so that a fault from before the peer's reads cannot be missed.
+        if (const unsigned known = Machine::acquire(own_.fault)) return known;
         return found && late && Verdict::kind(found) == Verdict::kPending
                    ? Verdict::of(if_late, peer)
                    : found;
@@ -155,10 +140,8 @@ class Handshake {
       }
       Machine::release(buffer_.status->fault, verdict);
       if (Verdict::kind(verdict) == Verdict::kMisfit) return verdict;  // which each finds itself
-      Machine::each(buffer_.shape.world, [&](int peer) {
-        uint64_t& fault = buffer_.header(peer).fault;
-        if (!Machine::acquire(fault)) Machine::release(fault, verdict);
-      });
+      Machine::each(buffer_.shape.world,
+                    [&](int peer) { note_fault<Machine>(buffer_.header(peer), verdict); });
       return verdict;
     }
   }

@@ -13,6 +13,10 @@ struct WarpMachine {
     ptx::release_to_system(word, value);
   }
   static __device__ uint64_t acquire(uint64_t& word) { return ptx::acquire_from_system(word); }
+  static __device__ uint64_t acquire_if_zero(uint64_t& word, uint64_t value) {
+    return ptx::acquire_if_zero(word, value);
+  }
+  static __device__ void fence() { ptx::fence_system(); }
   static __device__ uint64_t nanoseconds() { return ptx::nanoseconds(); }
   static __device__ void pause() { ptx::pause(); }
   static __device__ bool interrupted() { return false; }

@@ -13,6 +13,14 @@ struct HostThread {
   static void release(uint64_t& word, uint64_t value) { std::atomic_ref(word).store(value); }
   static uint64_t acquire(uint64_t& word) { return std::atomic_ref(word); }
 
+  static void fence() {}  // as all of these are sequentially consistent
+
+  static uint64_t acquire_if_zero(uint64_t& word, uint64_t value) {
+    uint64_t held = 0;
+    std::atomic_ref(word).compare_exchange_strong(held, value);
+    return held;
+  }
+
   static void each(int count, auto body) {
     for (int index = 0; index < count; ++index) body(index);
   }

@@ -7,7 +7,7 @@
 //   Offered    stages a rank's own tokens for the fused mode
 #pragma once
 
-#include "expert_parallel/buffer.h"
+#include "expert_parallel/lock.h"
 #include "expert_parallel/message.h"
 #include "tokens/routing.h"
 
@@ -169,13 +169,22 @@ struct Offered : OwnTokens {
   OfferedSlot* slots;
   int* answer_rows;
   Claim claim;
-  RegionHeader* header;
+  Buffer buffer;
+  Election* election;
+
+  template <class Machine>
+  TWINMOE_SHARED void take_lock() const {
+    Lock<Machine>::take(buffer, election);
+  }
 
   template <class Machine>
   TWINMOE_SHARED void side_task() const {
-    claim.write<Machine>(header->ties,
-                         [&](int index) -> uint32_t& { return header->statement.words[index]; });
-    Machine::each(1, [&](int) { ++header->step; });
+    RegionHeader& header = buffer.header(buffer.rank);
+    Machine::each(1, [&](int) { take_lock<Machine>(); });
+    const unsigned step = header.step;  // early, so that it loads beside the claim's words
+    claim.write<Machine>(header.ties,
+                         [&](int index) -> uint32_t& { return header.statement.words[index]; });
+    Machine::each(1, [&](int) { header.step = step + 1, *election = {}; });
   }
 
   TWINMOE_SHARED int bin(int token, int slot) const {

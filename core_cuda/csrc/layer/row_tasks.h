@@ -158,6 +158,10 @@ struct TokenSumGradient {
   int top_k, slots, row_count;
   RowView dy;
   Readers* readers;
+  const unsigned* failed;  // see TokenSum
+
+  // What each sum starts from.
+  TWINMOE_SHARED float zero_or_nan() const { return failed && *failed ? NAN : 0; }
 };
 
 struct FindReaders : TokenSumGradient {
@@ -172,7 +176,7 @@ struct FindReaders : TokenSumGradient {
       const bool read = row >= 0 && row < row_count;
       const float sum = read && weights.data ? dot(team, dy[token], rows[row], dy.width) : 0;
       if (team.lane > 0) continue;
-      if (weights.data) weights_gradient[slot].store(0, sum);
+      if (weights.data) weights_gradient[slot].store(0, zero_or_nan() + sum);
       if (read)
         team.raise(readers[row].from_end, slots - slot), team.raise(readers[row].end, slot + 1);
     }
@@ -188,8 +192,11 @@ struct SumReaders : TokenSumGradient {
   template <class Team>
   TWINMOE_SHARED void operator()(Team team, int, int row) const {
     const Readers range = readers[row];
+    const float start = zero_or_nan();
     for_each_octet(team, dy.width, [&](int column) {
-      Octet sums{};
+      Octet sums;
+      TWINMOE_UNROLL
+      for (float& sum : sums.at) sum = start;
       for (int slot = slots - range.from_end; slot < range.end; ++slot) {
         if (slot_rows[slot] != row) continue;
         const Octet values = dy[slot / top_k].octet(column);

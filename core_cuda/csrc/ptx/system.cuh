@@ -16,6 +16,8 @@ __device__ __forceinline__ uint64_t acquire_from_system(const uint64_t& word) {
   return value;
 }
 
+__device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
 // Likewise on this GPU.
 __device__ __forceinline__ void release_add(unsigned& counter, unsigned count) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(&counter), "r"(count) : "memory");
@@ -25,6 +27,20 @@ __device__ __forceinline__ unsigned acquire(const unsigned& counter) {
   unsigned value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(&counter) : "memory");
   return value;
+}
+
+__device__ __forceinline__ void release_add(uint64_t& counter, int64_t count) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(&counter), "l"(count) : "memory");
+}
+
+// Stores `value` if the word is 0, and gives what it held.
+__device__ __forceinline__ uint64_t acquire_if_zero(uint64_t& word, uint64_t value) {
+  uint64_t held;
+  asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], 0, %2;"
+               : "=l"(held)
+               : "l"(&word), "l"(value)
+               : "memory");
+  return held;
 }
 
 __device__ __forceinline__ uint64_t nanoseconds() {

@@ -1,7 +1,8 @@
 """The way of gradients back through the exchanges of `plan`, each of which is linear.
 
 These functions are the `pull` of `Group.tie`. They send no statements, as the forward pass has
-compared the ranks. If that failed, the gradient of x is NaN.
+compared the ranks. If that failed, the gradient of the answers is NaN, as is all that follows
+from it, and that of x.
 """
 
 from typing import Any, NamedTuple

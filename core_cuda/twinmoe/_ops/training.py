@@ -304,12 +304,20 @@ def route_backward(
     labels={"values": "outputs"},
 )
 def sum_rows_backward(
-    dy: Spec, values: Spec, rows: Spec, weights: Spec | None, padding: Spec | None
+    dy: Spec,
+    values: Spec,
+    rows: Spec,
+    weights: Spec | None,
+    padding: Spec | None,
+    failed: Spec | None,
 ) -> tuple[Spec, Spec, Spec]:
-    """Without `weights`, `values` need no columns. Without `padding`, the addend's is `dy`."""
+    """Without `weights`, `values` need no columns. Without `padding`, the addend's is `dy`.
+
+    If `failed` is set, the gradients of `values` and `weights` are NaN.
+    """
     check_array("dy", dy, ("T", "H"), ACTIVATION_DTYPES)
     check_array("outputs", values, ("rows", dy.shape[1] if weights else "H"), (dy.dtype,))
     d_values = Spec((values.shape[0], dy.shape[1]), dy.dtype)
-    sum_rows.rule(d_values, rows, weights, dy, padding, None, False)
+    sum_rows.rule(d_values, rows, weights, dy, padding, failed, False)
     none = Spec((dy.shape[0], 0), "float32")
     return d_values, weights or none, dy if padding else none

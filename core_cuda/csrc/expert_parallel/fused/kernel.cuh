@@ -66,19 +66,22 @@ __device__ __forceinline__ void retire(const Ctx& worker, int tiles) {
   if (uniform(earlier) + tiles == all) Handshake<Warp>(worker.problem().buffer).answer();
 }
 
-// The first warp waits even if it has no tokens, or the next step could overtake this one.
+// The first warp waits even if it has no tokens, or the next step could overtake this one. Each
+// takes what it has done off the lock's count, so that the last frees the buffer.
 template <class Ctx>
 __device__ __forceinline__ void sum_answers(const Ctx& worker) {
   using T = typename Ctx::T;
   const TokenSum& sum = worker.problem().sum;
-  const unsigned slices = ceil_div(sum.hidden, kLanes * kSumWidth), pieces = sum.tokens * slices;
+  const Buffer& buffer = worker.problem().buffer;
+  const unsigned slices = worker.problem().slices(), pieces = worker.problem().pieces();
   const unsigned worker_in_block = uniform(threadIdx.x / Ctx::kThreads);
   const unsigned first = (worker_in_block * Ctx::kWarps + worker.warp) * gridDim.x + blockIdx.x;
   if (first > 0 && first >= pieces) return;
-  const bool failed = Handshake<Warp>(worker.problem().buffer).await_answers();
+  const bool failed = Handshake<Warp>(buffer).await_answers();
+  int done = first == 0;
 #pragma unroll 1
   for (unsigned piece = first; piece < pieces;
-       piece += Ctx::kWorkersPerSm * Ctx::kWarps * gridDim.x) {
+       piece += Ctx::kWorkersPerSm * Ctx::kWarps * gridDim.x, ++done) {
     const int token = piece / slices,
               column = (piece % slices * kLanes + threadIdx.x % kLanes) * kSumWidth;
     if (failed) {
@@ -87,6 +90,8 @@ __device__ __forceinline__ void sum_answers(const Ctx& worker) {
       sum_token<T, 1>(sum, token, [&](int) { return column; }, [] {});
     }
   }
+  __syncwarp();  // one lane releases for all
+  if (ptx::read_lane() == 0) ptx::release_add(buffer.header(buffer.rank).lock, -done);
 }
 
 // It never lets the next kernel start early: that one's thread blocks could take the room that

@@ -1,7 +1,7 @@
 // A rank's part of the fused layer, once its own tokens are staged.
 #pragma once
 
-#include "expert_parallel/buffer.h"
+#include "expert_parallel/lock.h"
 #include "layer/problem.h"
 #include "tokens/combine.h"
 
@@ -21,6 +21,7 @@ struct FusedScratch : Scratch {
   uint16_t* inputs;   // a row for each slot that arrives
   int* first_rows;    // of each expert
   char** outputs[2];  // where each GEMM stores each row
+  Election* election;
   TaskQueue* queue;
   unsigned* progress;  // of each block of rows
 
@@ -34,6 +35,7 @@ struct FusedScratch : Scratch {
     take(inputs, rows * shape.hidden);
     take(first_rows, shape.experts_each);
     for (char**& table : outputs) take(table, rows);
+    take(election, 1);
     take(queue, 1);
     take(progress, rows / 8 + shape.experts_each);  // a block has room for 8 rows at least
   }
@@ -56,6 +58,10 @@ struct FusedProblem {
             shape.max_tokens * shape.top_k,
             /*ragged=*/true};
   }
+
+  // A GPU sums each token in slices, which are the pieces that warps take.
+  TWINMOE_SHARED unsigned slices() const { return ceil_div(sum.hidden, kLanes * kSumWidth); }
+  TWINMOE_SHARED unsigned pieces() const { return sum.tokens * slices(); }
 
   TWINMOE_SHARED void offer(RowBlock batch) const {
     const int each = buffer.shape.experts_each;

@@ -67,20 +67,22 @@ __device__ __forceinline__ bool list_offers(const Arguments& arguments, bool met
 
 __device__ __forceinline__ void rendezvous(const Arguments& arguments) {
   const FusedProblem& problem = arguments.problem;
-  RegionHeader& header = problem.buffer.header(problem.buffer.rank);
+  Election& election = *problem.scratch.election;
   const Handshake<Warp> handshake(problem.buffer);
-  const unsigned step = header.step;
   const bool first =
-      ask_first_warp([&] { return threadIdx.x == 0 && atomicExch(&header.claimed, step) != step; });
+      ask_first_warp([&] { return threadIdx.x == 0 && !atomicExch(&election.claimed, 1); });
   if (!first) {
     // The first thread block gives up on the other ranks in time, so running out means a bug.
     const int64_t start = ptx::nanoseconds(), most = 2 * problem.buffer.timeout + 60'000'000'000;
-    for (; threadIdx.x == 0 && ptx::acquire(header.planned) != step; ptx::pause()) {
+    for (; threadIdx.x == 0 && !ptx::acquire(election.planned); ptx::pause()) {
       if (int64_t(ptx::nanoseconds()) - start > most) ptx::trap();
     }
     return;
   }
 
+  // One more than the pieces, for the wait of a rank that has none; see `sum_answers`.
+  volatile uint64_t& lock = problem.buffer.header(problem.buffer.rank).lock;
+  if (threadIdx.x == 0) lock = problem.pieces() + 1;
   calibrate(arguments);
   unsigned verdict = ask_first_warp([&] { return handshake.begin(problem.claimed_rank); });
   if (!verdict) {
@@ -89,7 +91,7 @@ __device__ __forceinline__ void rendezvous(const Arguments& arguments) {
   }
   const bool busy = list_offers(arguments, !verdict);
   __syncthreads();
-  if (threadIdx.x == 0) ptx::release_add(header.planned, step - header.planned);
+  if (threadIdx.x == 0) ptx::release_add(election.planned, 1);
   if (threadIdx.x < kLanes && Verdict::owes_answer(verdict) && !busy) handshake.answer();
 }
 
