@@ -179,7 +179,7 @@ def spread_scales(dense, exponents):
 
 def run_dense(backend, dense, x, activations):
     """With enough rows for the plan to choose the cores."""
-    tokens = np.pad(x, [(0, 2100), (0, 0)])
+    tokens = np.pad(x, [(0, 4000), (0, 0)])
     assert_on_fp8_cores(_layer.linear, tokens, dense.weight, False, activations)
     return backend.linear(tokens, dense.weight, activations=activations)[: len(x)]
 

@@ -46,7 +46,7 @@ def make_case(name, dtype, every_width):
 
 
 def check_dense(kind, explainer, name, dtype):
-    """Only dense layers take this tile. The shapes reach blocks of several heights, and stream-K."""
+    """Only dense layers take this tile. The shapes reach several block heights, and stream-K."""
     _, weights, _, *traits = name.split(".")
     shapes = [(2064, 80, 512), (5008, 272, 250), (8208, 144, 230), (1040, 4112, 256)]
     for outputs, inputs, tokens in shapes if kind == "torch-cuda" else shapes[:1]:

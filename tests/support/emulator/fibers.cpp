@@ -172,7 +172,7 @@ void pause() {
 }
 
 char* shared_memory() { return shared.data(); }
-char* first_shared_memory() { return first_shared.data(); }
+char* first_shared_memory() { return (blockIdx.y ? first_shared : shared).data(); }
 
 void start_copy(void* target, const void* source) {
   require((uintptr_t(target) | uintptr_t(source)) % 16 == 0, "misaligned copy");

@@ -38,7 +38,7 @@ inline void cluster_sync() {}
 
 inline int64_t sent_bytes = 0;
 
-template <class Values>
+template <class Values = float[4]>
 void send_to_first_block(void* shared, const Values& values, Mbarrier&) {
   const auto offset = static_cast<char*>(shared) - shared_memory();
   memcpy(emulator::first_shared_memory() + offset, &values, sizeof values);
