@@ -87,7 +87,8 @@ def test_one_graph_holds_the_stages_and_the_kernel(monkeypatch):
         compiled(x, experts, ids, weights)
     (graph,) = graphs
     targets = [str(node.target) for node in graph.nodes if node.op == "call_function"]
-    assert [stage for t in targets for stage in set(STAGES) if stage in t] == STAGES
+    once = STAGES[1:]  # only JAX sorts twice
+    assert [stage for t in targets for stage in set(STAGES) if stage in t] == once
     # Were the kernel thought to write its input, that would be cloned too.
     (kernel,) = (node for node in graph.nodes if "triton" in str(node.target))
     assert kernel.kwargs["tensors_to_clone"] == ["out"]
