@@ -148,6 +148,10 @@ def test_an_adapted_block_compiles_and_gives_its_adapted_router_logits(tmp_path)
     assert oracle.relative_error(got.detach().float(), want.detach()) < 0.01
     block, x = model.get_decoder().layers[0].mlp, torch.ones(1, 3, 128).half()
     assert torch.equal(torch.compile(block, backend="aot_eager", fullgraph=True)(x), block(x))
+    x = torch.randn(1, 64, 128).half()
+    with torch.autocast("cpu", torch.float16):
+        narrowed = block(x)
+    assert torch.equal(narrowed, block(x))
 
 
 @pytest.mark.parametrize("name", ["gate", "q_proj"])
@@ -205,12 +209,55 @@ def test_several_adapters_states_and_what_needs_plain_weights(plain, twin):
     assert_close(copied, model)
     with pytest.raises(ValueError, match="adapter_names is not supported"):
         model(TOKENS, adapter_names=["default", "second"])
-    for model in (
-        adapt(load(plain), **t)
-        for t in ({"target_modules": ["q_proj"]}, EXPERTS | {"target_modules": []})
-    ):
-        with pytest.raises(ValueError, match="a packed layer has no plain weight"):
-            model.merge_and_unload()
+    with pytest.raises(ValueError, match="a packed layer has no plain weight"):
+        adapt(load(plain), target_modules=["q_proj"], use_dora=True)
+
+
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+def test_a_refused_merge_leaves_the_adapter_whole(plain, merge):
+    """Plain layers come before the first packed one."""
+    model = adapt(load(plain, "int8"), target_modules=["q_proj"], **EXPERTS)
+    names, want = peft.get_peft_model_state_dict(model).keys(), logits(model)
+    with pytest.raises(ValueError, match=r"1\.mlp\.experts.* cannot be merged: a packed layer"):
+        getattr(model, merge)()
+    assert peft.get_peft_model_state_dict(model).keys() == names
+    np.testing.assert_array_equal(logits(model), want)
+    np.testing.assert_array_equal(logits(model.unload()), logits(load(plain, "int8")))
+
+
+def test_an_adapter_on_plain_layers_is_merged_and_saved(plain, tmp_path):
+    model = adapt(load(plain, "int8"), target_modules=["q_proj"])
+    model.add_adapter("other", peft.LoraConfig(target_modules=["k_proj"], **EXPERTS))
+    copy.deepcopy(model).merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_close(load(tmp_path / "merged"), model)
+
+
+def test_a_vision_towers_layers_are_not_taken_for_packed_ones(tmp_path):
+    folder = save_any_model(tmp_path / "model", "minimax_m3_vl")
+    reference = adapt(load_any_reference(folder), target_modules=["fc1", "q_proj"])
+    reference.save_pretrained(tmp_path / "adapter")
+    model = with_adapter("peft", folder, tmp_path / "adapter")
+    got, want = map(peft.get_peft_model_state_dict, (model, reference))
+    assert any("layers.0.mlp.fc1" in name for name in want)
+    torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-6)  # they pass through float16
+
+
+def test_another_method_on_a_packed_dense_layer(plain, twin, tmp_path):
+    config = peft.LoHaConfig(target_modules=["q_proj"], init_weights=False)
+    (model := peft.get_peft_model(load(plain), config)).save_pretrained(tmp_path / "adapter")
+    reference = peft.PeftModel.from_pretrained(load_any_reference(twin), tmp_path / "adapter")
+    assert_close(model.eval(), reference)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_moe", "dots1"])
+def test_new_weights_keep_their_names_under_an_adapter(tmp_path, model_type):
+    folder = save_any_model(tmp_path, model_type)
+    model = adapt(load(folder, "int8"), target_modules=["q_proj"], **EXPERTS).get_base_model()
+    want, state = logits(model), load_any_reference(folder).bfloat16().state_dict()
+    tm.update_weights(model, {name: 0 * tensor for name, tensor in state.items()})
+    assert not logits(model).any()
+    tm.update_weights(model, state)
+    np.testing.assert_array_equal(logits(model), want)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "deepseek_v4", "phimoe"])
@@ -243,7 +290,11 @@ def test_a_checkpoints_own_router_logits_count_in_training(tmp_path):
     model, reference = load(folder), load_any_reference(folder)
     got, want = (each.train()(TOKENS, labels=TOKENS).loss.item() for each in (model, reference))
     assert got == pytest.approx(want, 0.01)
-    assert model.eval()(TOKENS, labels=TOKENS).loss < want - 1
+    options = {"attention_mask": torch.ones_like(TOKENS), "max_new_tokens": 2}
+    assert torch.equal(model.generate(TOKENS, **options), model.eval().generate(TOKENS, **options))
+    assert model(TOKENS, labels=TOKENS).loss < want - 1
+    model.save_pretrained(tmp_path / "saved")
+    assert load(tmp_path / "saved").train()(TOKENS, labels=TOKENS).loss.item() == got
 
 
 def test_router_logits_follow_the_option_or_are_refused(tmp_path):

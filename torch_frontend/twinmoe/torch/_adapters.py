@@ -90,5 +90,6 @@ def gather_shared_lora(shared: nn.Module) -> Lora[Tensor] | None:
 def add_adapters(weight: Tensor, wrapper: Any) -> Tensor:
     """In float32, where a small change is not rounded away."""
     for _, (a, b) in _unwrap(wrapper):
-        weight = weight.float() + b[0].float() @ a[0].float()
+        # Neither autocast nor TF32 narrows float64, so a trainer routes as its sampler does.
+        weight = weight.float() + (b[0].double() @ a[0].double()).float()
     return weight

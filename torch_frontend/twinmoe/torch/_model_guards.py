@@ -20,6 +20,12 @@ _IN_BLOCK = re.compile(rf"(?:^|\.)layers\.(\d+)\.(?:{'|'.join(BLOCK_NAMES)})\.")
 _IN_EXPERTS = re.compile(r"\.experts\.|_moe\.(?:input|output)_linear\.")
 
 
+def _name_in_layer(name: str) -> tuple[str, str] | None:
+    """The layer's number, and the child of its feed-forward block in which `name` lies."""
+    match = _IN_BLOCK.search(name)
+    return (match[1], name[match.end() :].partition(".")[0]) if match else None
+
+
 def _refuse_block_adapters(model: Any, names: Iterable[str], converted: bool) -> None:
     """peft would drop a tensor of a packed block for which it has wrapped nothing.
 
@@ -31,11 +37,15 @@ def _refuse_block_adapters(model: Any, names: Iterable[str], converted: bool) ->
         int(name.split(".")[-2]): name for name, m in modules.items() if isinstance(m, MoeBlock)
     }
     wrapped = {name for name, each in modules.items() if hasattr(each, "lora_A") and not converted}
+    inside = tuple(f"{block}." for block in blocks.values())
+    # A vision tower's layers have the same numbers, but other modules.
+    elsewhere = {_name_in_layer(each) for each in modules if not each.startswith(inside)} - {None}
     for name in names:
         if _IN_EXPERTS.search(name):
             placed = any(each.endswith(".experts") for each in wrapped)
         elif (match := _IN_BLOCK.search(name)) and (block := blocks.get(int(match[1]))):
-            placed = f"{block}.{name[match.end() :].partition('.lora_')[0]}" in wrapped
+            own = f"{block}.{name[match.end() :].partition('.lora_')[0]}"
+            placed = own in wrapped or _name_in_layer(name) in elsewhere
         else:
             continue
         if not placed:

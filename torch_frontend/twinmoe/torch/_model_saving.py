@@ -28,6 +28,7 @@ from twinmoe.torch._load import to_numpy
 from twinmoe.torch._model_guards import refuse_packed_targets, refuse_steered_beams
 from twinmoe.torch._model_layers import ModelLayer
 from twinmoe.torch._model_origin import Origin, Place
+from twinmoe.torch._stand_ins import refuse_merging
 
 # transformers' other options, with the values under which they ask for nothing.
 _IDLE_OPTIONS = {
@@ -96,7 +97,7 @@ def _split_model(model: Any, origin: Origin) -> tuple[PackedLayers[Tensor], dict
     if added := added + [name for name in state if name not in origin.tensors]:
         raise ValueError(
             f"{added[0]} cannot be saved, as the model did not have it when it was loaded; merge "
-            "any adapter first"
+            "or unload any adapter first"
         )
     return layers, _rename_plain(model, origin, state) | gates
 
@@ -106,6 +107,8 @@ def _write_configs(model: Any, draft: Path, quantization: dict[str, Any]) -> Non
     for key in "quantization_config", "auto_map":  # the second names code that is not saved
         for each in config, config.get_text_config():
             vars(each).pop(key, None)
+    if model._logits_in_training:
+        config.get_text_config().output_router_logits = True
     config.update({"architectures": [type(model).__name__], "dtype": model.dtype, **quantization})
     config.save_pretrained(draft)
     # Its own method refuses settings that real checkpoints have, as a temperature without sampling.
@@ -154,10 +157,19 @@ def _extend(base: Any) -> Any:
                 refuse_packed_targets(self)
             super().__setattr__(name, value)
 
+        def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+            refuse_merging(super().named_modules())
+            return super().named_modules(*args, **kwargs)
+
         def train(self, mode: bool = True) -> Any:
             if vars(self).get("_logits_in_training"):
                 self.config.get_text_config().output_router_logits = mode
             return super().train(mode)
+
+        def generate(self, *args: Any, **kwargs: Any) -> Any:
+            if vars(self).get("_logits_in_training"):  # whose loss fails on a cached sequence
+                kwargs.setdefault("output_router_logits", False)
+            return super().generate(*args, **kwargs)
 
         def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
             refuse_steered_beams(self)

@@ -5,8 +5,8 @@ They have the plain transformers model's names and shapes, and so its adapters d
 
 import inspect
 import math
-import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +15,10 @@ from torch import Tensor, nn
 WHY_FROZEN = (
     "as packed layers are frozen, and take only LoRA on their weights; merge a trained adapter "
     "into the plain weights before quantizing"
+)
+_NO_WEIGHT = (
+    "a packed layer has no plain weight to read, or to merge an adapter into; merge it into "
+    "transformers' own model, and quantize that"
 )
 
 _HARMLESS = "__get__", "__set__", "dim", "element_size", "is_floating_point"
@@ -25,10 +29,11 @@ _ADAPTER_FUNCTIONS = (
     "load_adapter",
     "set_peft_model_state_dict",
 )
+_MERGING_FUNCTIONS = "_unload_and_optionally_merge", "merge_adapter"
 
 
 class StandIn(nn.Parameter):
-    """Has a weight's dtype and device, and its shape as DeepSpeed gives that of an absent one."""
+    """Has a weight's dtype, device and shape, also as DeepSpeed gives that of an absent one."""
 
     @staticmethod
     def make(label: str, shape: Sequence[int], like: Tensor) -> "StandIn":
@@ -36,8 +41,12 @@ class StandIn(nn.Parameter):
         vars(stand_in).update(label=label, ds_shape=torch.Size(shape))
         return stand_in
 
+    @property
+    def shape(self) -> Any:  # type: ignore[override]
+        return vars(self)["ds_shape"]
+
     def numel(self) -> int:
-        return math.prod(vars(self)["ds_shape"])
+        return math.prod(self.shape)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,14 +55,11 @@ class StandIn(nn.Parameter):
         if func.__name__ in ("to", "requires_grad_") or func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0]
         if func.__name__ not in _HARMLESS:
-            raise ValueError(
-                "a packed layer has no plain weight to read, or to merge an adapter into; merge it "
-                "into transformers' own model, and quantize that"
-            )
+            raise ValueError(_NO_WEIGHT)
         return nn.Parameter.__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"StandIn({list(vars(self)['ds_shape'])})"
+        return f"StandIn({list(self.shape)})"
 
 
 def _peft_is_asking() -> bool:
@@ -66,13 +72,34 @@ def _peft_is_asking() -> bool:
     return caller.startswith("peft.") and "named_parameters" in functions
 
 
+def _find_peft_call(functions: Collection[str]) -> FrameType | None:
+    """That of one of these functions, within which we run."""
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_name in functions
+        and "peft" in frame.f_globals.get("__name__", "").split(".")
+    ):
+        frame = frame.f_back
+    return frame
+
+
 def only_adapters_are_wanted() -> bool:
     """Whether a `state_dict` is being taken by a function that picks the adapters out of it."""
-    return any(
-        frame.f_code.co_name in _ADAPTER_FUNCTIONS
-        and "peft" in frame.f_globals.get("__name__", "").split(".")
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
+    return _find_peft_call(_ADAPTER_FUNCTIONS) is not None
+
+
+def refuse_merging(modules: Iterable[tuple[str, Any]]) -> None:
+    """For when peft lists a model's modules, which a merge does before it changes any.
+
+    It would otherwise merge and drop the adapters of all plain layers before the first packed one.
+    """
+    if torch.compiler.is_compiling() or not (frame := _find_peft_call(_MERGING_FUNCTIONS)):
+        return
+    for name, module in modules if frame.f_locals.get("merge", True) else ():
+        if isinstance(module._modules.get("base_layer"), Shown):
+            merged = frame.f_locals.get("adapter_names") or module.active_adapters
+            if {*merged} & {*module._all_available_adapter_names()}:
+                raise ValueError(f"{name} cannot be merged: {_NO_WEIGHT}")
 
 
 class _ShownToPeft(dict[str, Any]):

@@ -118,8 +118,13 @@ def _write(held: Mapping[str, Tensor], arrays: Mapping[str, Tensor]) -> None:
     _overwrite(tuple(held[name] for name in arrays), tuple(arrays.values()))
 
 
+def _without_peft(name: str) -> str:
+    """As it was before peft wrapped any module."""
+    return name.replace(".base_layer", "")
+
+
 def _describe_packed(name: str, module: Any) -> _updating.Module:
-    tree, names = module._tree(), [name, getattr(module, "stored_name", name)]
+    tree, names = module._tree(), [name, _without_peft(name), getattr(module, "stored_name", name)]
     if isinstance(module, PackedExperts):  # which a block would hold
         names = [each.rpartition(".")[0] for each in names]
     described = _updating.Module(dict.fromkeys(names), tree, partial(_write, by_name(tree)))
@@ -140,7 +145,8 @@ def _list_modules(model: nn.Module) -> Iterator[_updating.Module]:
             continue
         own = dict(module.named_parameters(name, False, False))
         for key, tensor in (own | dict(module.named_buffers(name, False, False))).items():
-            names = dict.fromkeys([key, stored.get(key, key)])
+            plain = _without_peft(key)
+            names = dict.fromkeys([key, plain, stored.get(plain, plain)])
             yield _updating.Module(names, tensor, partial(_write, {"": tensor}))
 
 
