@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.contenders.ragged_dots import RAGGED_DOTS, keep_installed
 from bench.harness.worker import Worker, WorkerError
 from bench.serving.models import TINY
 from bench.suites import model_steps
@@ -23,7 +24,7 @@ BATCHES = {"decode-1": Batch(1, 1), "decode-32": Batch(32, 1), "prefill": Batch(
 CONTENDERS = {
     **dict.fromkeys(["scan", "unrolled"], "model_jax"),
     **dict.fromkeys(["torch", "torch-uncompiled"], "model_torch"),
-    "ragged_dot": "model_jax",
+    **dict.fromkeys(RAGGED_DOTS, "model_jax"),
 }
 
 
@@ -67,11 +68,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m bench.models",
         description=str(__doc__).splitlines()[0],
-        epilog="ragged_dot has the experts in bfloat16. Both torch models replay a CUDA graph.",
+        epilog="ragged_dot and tokamax have bfloat16 experts. torch replays a CUDA graph.",
     )
     add = parser.add_argument
     add("--layers", type=int, default=4, help="the model has 48")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--contenders", nargs="+", choices=CONTENDERS, default=keep_installed(CONTENDERS))
     add("--batches", nargs="+", choices=BATCHES, default=list(BATCHES))
     add("--folder", type=Path, help="a checkpoint that `python -m bench.loading` has kept")
     add("--timeout", type=float, default=600, help="seconds for a contender to get ready")

@@ -4,11 +4,11 @@ python -m bench.training
 """
 
 import argparse
+import math
 import os
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.utils.dlpack import from_dlpack
 
 import twinmoe.torch as tm
 from bench.contenders import training_model, training_torch
+from bench.contenders.ragged_dots import RAGGED_DOTS, keep_installed
 from bench.contenders.twinmoe_torch import dense_of, make_experts
 from bench.harness import timing
 from bench.harness.arguments import positive
@@ -41,7 +42,7 @@ CONTENDERS = {
     "tokamax": "Tokamax's",
 }
 MODEL = MODELS["qwen3-int4"]
-IN_JAX = "jax", "ragged_dot", "tokamax"
+IN_JAX = "jax", *RAGGED_DOTS
 MOST_DISTANCE = 0.05  # values within a rounding of a clamp move a baseline's gradients by percents
 
 Times = dict[str, float]
@@ -158,7 +159,9 @@ def tabulate(cells: dict[tuple[str, int], Times], names: Sequence[str]) -> str:
         shown = [f"{times[name]:.0f}" if name in times else "" for name in names]
         shown += [f"{each[index]:.2f}" if each[index] else "" for each in ratios.values()]
         lines.append([case, str(tokens), *shown])
-    means = [statistics.geometric_mean(v for v in each if v and v > 0) for each in ratios.values()]
+    # Noise can make the backward pass, which is a difference, come out negative.
+    kept = ([v for v in each if v and v > 0] for each in ratios.values())
+    means = [statistics.geometric_mean(each) if each else math.nan for each in kept]
     lines.append(["Geometric mean", "", *[""] * len(names), *(f"{mean:.2f}" for mean in means)])
     return markdown(lines)
 
@@ -169,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=str(__doc__).splitlines()[0],
         epilog="; ".join(f"{name}: {meaning}" for name, meaning in CONTENDERS.items()),
     )
-    installed = [name for name in CONTENDERS if name != "tokamax" or find_spec("tokamax")]
+    installed = keep_installed(CONTENDERS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=installed)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--tokens", nargs="+", type=positive, default=[512, 2048, 8192, 16384])

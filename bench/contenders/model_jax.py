@@ -3,6 +3,7 @@
 # Parts of JAX have no annotations.
 # mypy: allow-untyped-calls
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 import twinmoe.jax as tm
+from bench.contenders.ragged_dots import RAGGED_DOTS, load_ragged_dot
 from bench.suites.model_steps import Batch, Steps
 from examples import jax_generate as example
 
@@ -22,13 +24,13 @@ def _expand(layer: example.Weights) -> example.Weights:
     return layer | {"moe": (block.router, jnp.concatenate([gate, up], 2), down)}
 
 
-def _mix_ragged(layer: example.Weights, x: jax.Array) -> jax.Array:
+def _mix_ragged(dot: Callable[..., jax.Array], layer: example.Weights, x: jax.Array) -> jax.Array:
     (router, gate_up, down), rows = layer["moe"], x.reshape(-1, x.shape[-1])
     ids, weights = tm.route(rows, router)
     order, counts = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=len(down))
-    raised = jax.lax.ragged_dot(rows[order // router.top_k], gate_up, counts)
+    raised = dot(rows[order // router.top_k], gate_up, counts)
     gate, up = jnp.split(raised, 2, 1)
-    outputs = jax.lax.ragged_dot(jax.nn.silu(gate) * up, down, counts)[jnp.argsort(order)]
+    outputs = dot(jax.nn.silu(gate) * up, down, counts)[jnp.argsort(order)]
     y = (outputs.reshape(*ids.shape, -1) * weights[..., None]).sum(1)
     return y.astype(x.dtype).reshape(x.shape)
 
@@ -51,13 +53,13 @@ def _forward_unrolled(
 def build(name: str, folder: Path, batches: list[Batch]) -> list[Steps]:
     config, weights = example.load(str(folder))
     forward: Any = example.forward
-    if name in ("unrolled", "ragged_dot"):
+    if name != "scan":
         take = jax.jit(lambda stack, index: jax.tree.map(lambda array: array[index], stack))
         layers = (take(weights["layers"], index) for index in range(config.layers))
-        ragged = name == "ragged_dot"
+        ragged = name in RAGGED_DOTS
         weights = weights | {"layers": list(map(jax.jit(_expand), layers) if ragged else layers)}
-        unrolled = partial(_forward_unrolled, _mix_ragged if ragged else example.mix_experts)
-        forward = jax.jit(unrolled, static_argnums=0, donate_argnums=3)
+        mix = partial(_mix_ragged, load_ragged_dot(name)) if ragged else example.mix_experts
+        forward = jax.jit(partial(_forward_unrolled, mix), static_argnums=0, donate_argnums=3)
 
     def build_one(batch: Batch) -> Steps:
         tokens = jnp.asarray(batch.draw_tokens(len(weights["embedding"])))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import twinmoe.jax as tm
+from bench.contenders.ragged_dots import load_ragged_dot
 from bench.suites.cases import Case
 
 
@@ -54,8 +54,7 @@ def make_step(name: str, case: Case) -> Callable[..., Any]:
     def layer(frozen: Any, ids: Any, x: Any, weights: Any) -> Any:
         if name == "jax":
             return tm.moe(x, frozen, ids, weights)
-        module = import_module("tokamax") if name == "tokamax" else jax.lax
-        return _ragged(module.ragged_dot, case, frozen, ids, x, weights)
+        return _ragged(load_ragged_dot(name), case, frozen, ids, x, weights)
 
     def step(frozen: Any, x: Any, ids: Any, weights: Any, dy: Any) -> Any:
         y, pull = jax.vjp(partial(layer, frozen, ids), x, weights)

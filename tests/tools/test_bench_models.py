@@ -9,6 +9,7 @@ pytest.importorskip("transformers")
 
 from bench import families, loading, models
 from bench.contenders import model_jax
+from bench.contenders.ragged_dots import RAGGED_DOTS, keep_installed
 from bench.serving.models import TINY
 from bench.suites.checkpoint import write_model
 from tests.support import oracle
@@ -36,7 +37,7 @@ def test_the_jax_models_compute_the_same(tmp_path):
     write_model(tmp_path, 2, **TINY, num_experts=8)
     scan, *others = (
         np.asarray(model_jax.build(name, tmp_path, [models.BATCHES["decode-1"]])[0](1))
-        for name in ("scan", "unrolled", "ragged_dot")
+        for name in ("scan", "unrolled", *keep_installed(RAGGED_DOTS))
     )
     assert all(oracle.relative_error(each, scan) < 0.03 for each in others)
 

@@ -4,6 +4,7 @@ They wait for each other, so their streams must not share a queue: CUDA_DEVICE_M
 to be 32 before CUDA starts.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,6 +42,8 @@ class StreamRanks:
         max_tokens: int,
         timeout: float = 5,
     ) -> None:
+        if os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") != "32":
+            raise RuntimeError("ranks on streams time out unless CUDA_DEVICE_MAX_CONNECTIONS is 32")
         shape = buffer.state_shape(world, experts, top_k, max_tokens, each=world)
         self.buffer = local_buffer(shape, torch.cuda.current_device(), timeout)
         self.streams = [torch.cuda.Stream() for _ in range(world)]  # type: ignore[no-untyped-call]
