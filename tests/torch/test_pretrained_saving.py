@@ -141,6 +141,24 @@ def test_what_a_reader_would_misread_is_refused(tmp_path, model_type, format, me
     assert_reads_back(model, tmp_path / "saved")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "kept", "message"),
+    [
+        ("qwen3_moe", ".experts.", "no plain experts beside integer or FP4 layers"),
+        ("minimax_m3_vl", "self_attn", "no quantized shared expert"),  # whose gate and up it joins
+    ],
+)
+def test_dense_layers_that_make_transformers_misread(tmp_path, model_type, kept, message):
+    plain = read_model(folder := save_any_model(tmp_path / "model", model_type))[1]
+    round_projections(folder)
+    config, tensors = read_model(folder)
+    tensors = {n: a for n, a in tensors.items() if kept not in n}
+    model = load(write_model(folder, config, tensors | {n: plain[n] for n in plain if kept in n}))
+    assert_refused(model, tmp_path, message)
+    model.save_pretrained(tmp_path / "saved", readers=["vllm"])
+    assert_reads_back(model, tmp_path / "saved")
+
+
 def test_gate_and_up_share_a_global_scale_as_vllm_assumes(plain, tmp_path):
     config, tensors = read_model(plain)
     tensors |= {name: 8 * array for name, array in tensors.items() if "up_proj" in name}
@@ -253,6 +271,12 @@ def test_a_head_that_is_no_longer_tied_is_saved(tmp_path, change):
     assert_reads_back(model, tmp_path / "saved")
 
 
+def test_a_packed_head_is_saved_untied(plain, twin, tmp_path):
+    model = tm.from_pretrained(plain, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "saved")
+    assert_transformers_reads(model, tmp_path / "saved")
+
+
 def test_a_folder_keeps_its_other_files_and_its_model(plain, tmp_path):
     model, folder = tm.from_pretrained(plain, "int4"), tmp_path / "saved"
     folder.mkdir()
@@ -332,6 +356,13 @@ def test_a_swapped_block_is_saved_only_if_the_config_describes_it(plain, tmp_pat
     layer.mlp = type(layer.mlp)(block)
     model.save_pretrained(tmp_path / "saved")
     assert_reads_back(model, tmp_path / "saved")
+
+
+def test_a_swapped_block_may_have_a_shared_expert(tmp_path):
+    model = load(save_model(tmp_path, "qwen2_moe"))
+    want, layer = logits(model), model.model.layers[1]
+    layer.mlp = type(layer.mlp)(layer.mlp.block)
+    np.testing.assert_array_equal(logits(model), want)
 
 
 def test_a_model_over_ranks_is_refused(plain, tmp_path):

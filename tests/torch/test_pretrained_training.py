@@ -300,6 +300,10 @@ def test_a_checkpoints_own_router_logits_count_in_training(tmp_path):
 def test_router_logits_follow_the_option_or_are_refused(tmp_path):
     model = load(save_model(tmp_path / "model", "granitemoe"), output_router_logits=True)
     assert 2 <= model(TOKENS, labels=TOKENS).aux_loss < 4  # from even routing to the least so
+    layer = model.model.layers[1]
+    layer.block_sparse_moe = tm.MoeBlock(layer.block_sparse_moe.block)
+    with pytest.raises(ValueError, match=r"layers\.1\.block_sparse_moe was replaced"):
+        model(TOKENS)
     with pytest.raises(ValueError, match="output_router_logits is not supported"):
         load(save_model(tmp_path / "other", "deepseek_v3"))(TOKENS, output_router_logits=True)
 

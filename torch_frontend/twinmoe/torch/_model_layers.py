@@ -101,8 +101,8 @@ class ModelBlock(ModelLayer, MoeBlock):
     ) -> Tensor:
         """No op takes adapters for a shared expert, so one that has them runs as a routed one."""
         options = activations, batch_invariant, token_ids, padding, lora
-        shared = block.shared
-        if shared is None or (own := gather_shared_lora(self._find_wrapper("shared"))) is None:
+        shared, holder = block.shared, self._find_wrapper("shared")
+        if shared is None or holder is None or (own := gather_shared_lora(holder)) is None:
             return super()._run(x, block, *options)
         y = super()._run(x, replace(block, shared=None, shared_gate=None), *options)
         ids, weights = x.new_zeros(len(x), 1, dtype=torch.int32), x.new_ones(len(x), 1)

@@ -29,6 +29,7 @@ class Place:
         spelled: the projections within a routed expert.
         stacked: transformers reads the routed experts only as stacks.
         shared: the shared expert's projections.
+        aliases: the model's own names for those of them that it does not join.
         gates: the name and shape of each array of the router, and of "shared_gate".
         traits: what the config says of it, as `list_traits` gives that.
     """
@@ -38,6 +39,7 @@ class Place:
     spelled: dict[str, str] = field(default_factory=dict)
     stacked: bool = False
     shared: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
     gates: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
     traits: dict[str, object] = field(default_factory=dict)
 
@@ -106,3 +108,6 @@ class Origin:
             spelling = next(each for each in PROJECTION_NAMES if down in each)
             pairs = zip(_PROJECTIONS, spelling, strict=True)
             place.shared = {role: f"{module}.{own}" for role, own in pairs}
+            for role, own in place.shared.items():
+                if (found := self._names.find(f"{own}.weight")) and not found[1]:
+                    place.aliases[role] = found[0].removesuffix(".weight")

@@ -56,9 +56,7 @@ def _add_packed(
         return {}
     layers.add_routed(tree.experts, place.module, place.spelled, place.stacked)
     if tree.shared:
-        block = place.module.removesuffix(".experts")
-        aliases = {role: name + each.removeprefix(block) for role, each in place.shared.items()}
-        layers.add_dense(tree.shared, place.shared, aliases)
+        layers.add_dense(tree.shared, place.shared, place.aliases)
     gates = {}
     for role, (stored, shape) in place.gates.items():
         tensor = getattr(tree if role == "shared_gate" else tree.router, role).reshape(shape)
@@ -109,6 +107,8 @@ def _write_configs(model: Any, draft: Path, quantization: dict[str, Any]) -> Non
             vars(each).pop(key, None)
     if model._logits_in_training:
         config.get_text_config().output_router_logits = True
+    if isinstance(model.get_output_embeddings(), ModelLayer):  # which is tied to nothing
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.update({"architectures": [type(model).__name__], "dtype": model.dtype, **quantization})
     config.save_pretrained(draft)
     # Its own method refuses settings that real checkpoints have, as a temperature without sampling.

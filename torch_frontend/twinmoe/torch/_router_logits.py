@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from twinmoe.torch._model_layers import ModelBlock
-from twinmoe.torch._modules import _rows
+from twinmoe.torch._modules import MoeBlock, _rows
 
 
 def _list_blocks(decoder: nn.Module) -> list[ModelBlock]:
@@ -29,6 +29,9 @@ def _is_wanted(decoder: Any, kwargs: dict[str, Any]) -> bool:
 
 def _begin(decoder: nn.Module, _: object, kwargs: dict[str, Any]) -> None:
     if _is_wanted(decoder, kwargs):
+        for name, module in decoder.named_modules():
+            if isinstance(module, MoeBlock) and not isinstance(module, ModelBlock):
+                raise ValueError(f"output_router_logits is not supported: {name} was replaced")
         for block in _list_blocks(decoder):
             block.inputs = []
 

@@ -117,7 +117,7 @@ class PackedLayers(Generic[Array]):
         self._parts: list[_Part[Array]] = []
         self._layers: dict[tuple[Scheme, str], list[str]] = {}  # by a pattern within them
         self._named: dict[Scheme, list[str]] = {}
-        self._stacked = False
+        self._stacked = self._joined = False
 
     def _add(
         self, weights: Experts[Array] | Weight[Array], modules: Modules, label: str
@@ -151,10 +151,15 @@ class PackedLayers(Generic[Array]):
     def add_dense(
         self, weights: Experts[Array] | Weight[Array], modules: Modules, aliases: Modules
     ) -> None:
-        """A dense layer or a shared expert. transformers knows its `modules` by their `aliases`."""
+        """A dense layer or a shared expert.
+
+        transformers knows its `modules` by their `aliases`, and joins those that have none.
+        """
         (part,) = self._add(weights, modules, [*modules.values()][-1])
         for name, scheme in part.schemes.items():
-            self._named.setdefault(scheme, []).extend(dict.fromkeys([modules[name], aliases[name]]))
+            names = dict.fromkeys([modules[name], aliases.get(name, modules[name])])
+            self._named.setdefault(scheme, []).extend(names)
+            self._joined |= name not in aliases and scheme.format != "unquantized"
 
     def _is_native_gpt_oss(self) -> bool:
         forms = {(scheme.format, within) for scheme, within in self._layers}
@@ -168,9 +173,14 @@ class PackedLayers(Generic[Array]):
             return
         routed = {scheme for scheme, _ in self._layers}
         raised = (part.pairs for part in self._parts if "gate" in part.pairs)
+        packs = any(not each.format.startswith(("fp8", "unquantized")) for each in self._named)
         known = {
             f"transformers 5.17 finds no quantized experts in a {self._model_type} model, and "
             "makes up random ones": self._stacked,
+            "transformers 5.17 finds no plain experts beside integer or FP4 layers, and makes up "
+            "random ones": packs and all(scheme.format == "unquantized" for scheme in routed),
+            f"transformers 5.17 finds no quantized shared expert in a {self._model_type} model, "
+            "and makes up a random one": self._joined,
             "vLLM 0.33 finds gpt-oss's experts only if they alone are quantized, to mxfp4": (
                 self._model_type == "gpt_oss"
             ),
