@@ -72,6 +72,17 @@ def test_linear_exports():
     assert_same(export(x, leaves).call(x, leaves), function(x, leaves))
 
 
+def test_a_program_for_another_layout_is_refused(monkeypatch):
+    weight, x = make_weight(), make_tokens(5)[0]
+    monkeypatch.setattr(tm._ffi, "OVERLOAD", "layout1")
+    jax.clear_caches()
+    try:
+        with pytest.raises(Exception, match="export it again"):
+            jax.block_until_ready(linear(x, weight))
+    finally:
+        jax.clear_caches()
+
+
 def test_linear_on_sharded_tokens(mesh):  # noqa: F811
     weight, x = make_weight(), make_tokens(16)[0]
     want = linear(x, weight)

@@ -29,10 +29,10 @@ from tests.support.torch_cases import (
     moe_arguments,
     to,
 )
-from twinmoe import _native
-from twinmoe.torch import _binding, _eager
+from twinmoe import _native, _ops
+from twinmoe.torch import _binding, _eager, _gradients
 
-MOE = torch.ops.twinmoe.moe.default
+MOE = _gradients.find_overload(_ops.moe)
 OPERANDS = ["x", "experts", "ids", "weights"]
 
 
@@ -166,7 +166,7 @@ def test_so_does_the_op_that_compiled_code_calls(device, monkeypatch):
             made.append(args)
             return function(*args)
 
-    want, op = tm.moe(**arguments), torch.ops.twinmoe.moe.default
+    want, op = tm.moe(**arguments), MOE
     with Watch():
         tm.moe(**arguments)
         op(*made[0])
@@ -321,7 +321,7 @@ def test_debug_mode_sees_every_call(arguments):
     with DebugMode() as mode:
         for _ in range(3):
             tm.moe(**arguments)
-    assert mode.debug_string().count("twinmoe::moe(") == 3
+    assert mode.debug_string().count(f"{MOE.name()}(") == 3
 
 
 def test_the_profiler_sees_every_call(arguments):

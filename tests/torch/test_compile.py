@@ -29,6 +29,8 @@ from twinmoe import _expert_parallel
 from twinmoe._declare import OPS
 from twinmoe._expert_parallel.buffer import state_shape
 from twinmoe._weights import unpacking
+from twinmoe._weights.formats import LAYOUT_VERSION
+from twinmoe.torch import _gradients
 
 TOKENS = 2, 17, 257
 
@@ -101,7 +103,7 @@ def test_opcheck(device, name):
         tm.quantize_weight(dense, "int8_asym")
         random_layer(2, 64, 32, act_order="apart").pack(Torch(device))
         call_the_other_ops(device)
-    op = getattr(torch.ops.twinmoe, name).default
+    op = _gradients.find_overload(OPS[name])
     # One call for each format and choice of optional operands.
     samples = {
         tuple(arg if isinstance(arg, str) else arg is None for arg in args): args
@@ -284,6 +286,12 @@ def test_export_with_a_dynamic_token_count(device, strict, as_input):
         for tokens in 0, 1, *TOKENS:
             x = make_inputs(device, tokens)[0]
             assert_same(module(x, *rest), layer(x, *rest))
+
+
+@pytest.mark.parametrize("name", [*OPS, "moe_out", "moe_batched_out"])
+def test_a_program_for_another_layout_finds_no_op(name):
+    """An exported program names the overload, which was "default" for layout 1."""
+    assert getattr(torch.ops.twinmoe, name).overloads() == [f"layout{LAYOUT_VERSION}"]
 
 
 class BlockThenLinear(torch.nn.Module):

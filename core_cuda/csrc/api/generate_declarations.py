@@ -30,6 +30,9 @@ struct Parameter {{
   bool optional;
 }};
 
+// Follows an op's name in a framework's programs; see twinmoe/_weights/formats.py.
+inline constexpr std::string_view kOverload = ".{overload}";
+
 // Sorted: every parameter's name, and every scope and remainder that one can be split into.
 inline constexpr std::string_view kWords[] = {{{words}}};
 
@@ -73,6 +76,7 @@ def write_header(ops: dict[str, "Op"], path: Path) -> None:
             array = f"std::array<Parameter, {len(names)}> {op.name}_{kind}"
             lists.append(f"inline constexpr {array}{{{{{rows}}}}};")
     text = HEADER.format(
+        overload=importlib.import_module("twinmoe._weights.formats").OVERLOAD,
         ops=" ".join(f"X({name})" for name in ops),
         words=", ".join(f'"{word}"' for word in sorted(words)),
         parameters="\n".join(lists),

@@ -40,6 +40,12 @@ const char* dtype_name(ffi::DataType type) {
 ffi::Error run(int32_t device, void* stream, ffi::RemainingArgs operands,
                ffi::RemainingRets results, std::string_view op, std::string_view names,
                std::string_view options) {
+  if (!op.ends_with(twinmoe::declared::kOverload)) {
+    return ffi::Error::InvalidArgument(
+        "this program is from a twinmoe that packed weights differently; export it again");
+  }
+  op.remove_suffix(twinmoe::declared::kOverload.size());
+
   std::vector<TwinmoeArray> arrays;
   arrays.reserve(operands.size() + results.size());
   for (size_t i = 0; i < operands.size() + results.size(); ++i) {

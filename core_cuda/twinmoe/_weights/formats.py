@@ -6,6 +6,8 @@ from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_choice, check_
 
 # Raised whenever packing changes, so that packed arrays which were saved anyway fail to restore.
 LAYOUT_VERSION = 2
+# Both frameworks know an op as "moe.layout2", since an exported program can hold packed arrays too.
+OVERLOAD = f"layout{LAYOUT_VERSION}"
 
 ATOM = 64  # packed matrices are made of layout atoms of this side
 WIDTH_STEP = 16

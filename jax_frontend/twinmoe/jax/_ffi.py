@@ -13,6 +13,7 @@ from twinmoe import _native
 from twinmoe._declare import Op, Option
 from twinmoe._ops.exchange import UNWATCHED
 from twinmoe._specs import Spec
+from twinmoe._weights.formats import OVERLOAD
 
 
 def _check_api_version() -> None:
@@ -62,7 +63,7 @@ def run(op: Op, options: tuple[Option, ...], arrays: dict[str, jax.Array]) -> tu
     shapes = [jax.ShapeDtypeStruct(*spec) for spec in (*plan.results, plan.scratch)]
     operands = [arrays[name] for name in op.operands if name in arrays]
     target = jax.ffi.ffi_call(_target(op), shapes, has_side_effect=op.meets_ranks)
-    *results, _ = target(*operands, **plan.attributes)
+    *results, _ = target(*operands, **plan.attributes | {"op": f"{op.name}.{OVERLOAD}"})
     # shard_map takes an FFI result for replicated, and would let a missing psum through.
     axes = {axis for array in operands for axis in jax.typeof(array).manual_axis_type.varying}
     return tuple(jax.lax.pcast(result, tuple(axes), to="varying") for result in results)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from twinmoe import _ops  # noqa: F401 (fills OPS
 from twinmoe._declare import OPS, Op
+from twinmoe._weights.formats import OVERLOAD
 from twinmoe.torch import _eager, _gradients, _launch, _private
 from twinmoe.torch._arguments import OPTION_TYPES, Operands, Options, check_types, describe
 
@@ -23,7 +24,7 @@ def list_parameters(op: Op) -> str:
 
 
 def _schema(op: Op) -> str:
-    return f"{op.name}({list_parameters(op)}) -> ({', '.join('Tensor' for _ in op.results)})"
+    return f"({list_parameters(op)}) -> ({', '.join('Tensor' for _ in op.results)})"
 
 
 def _returned(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
@@ -31,8 +32,9 @@ def _returned(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
 
 
 def _bind(op: Op) -> Any:
-    _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
-    overload: Any = getattr(torch.ops.twinmoe, op.name).default
+    name = f"{op.name}.{OVERLOAD}"
+    _LIBRARY.define(name + _schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+    overload = _gradients.find_overload(op)
     if _eager.CACHE:
         _eager.CACHE.serve(op, overload)  # first, as it changes the overload's hash
     count = len(op.operands)
@@ -52,7 +54,7 @@ def _bind(op: Op) -> Any:
         return _returned(run(op, args[:count], args[count:]))
 
     # For every device and layout, so that the checks refuse the wrong ones by name.
-    _LIBRARY.impl(op.name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _gradients.register(call, op, kernel, _LIBRARY)
     torch.library.register_fake(overload, fake, lib=_LIBRARY)
     if op.meets_ranks and _private.EFFECTS:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from twinmoe._declare import Call, Op
 from twinmoe._functional.gradients import DERIVATIVES, Named, explain_refusal
+from twinmoe._weights.formats import OVERLOAD
 from twinmoe.torch import _private
 from twinmoe.torch._arguments import Operands, Options
 
@@ -25,8 +26,8 @@ def _(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, why: str) -> Tenso
     return grad.new_empty(shape, dtype=dtype)
 
 
-def _overload(op: Op) -> Any:
-    return getattr(torch.ops.twinmoe, op.name).default
+def find_overload(op: Op) -> Any:
+    return getattr(getattr(torch.ops.twinmoe, op.name), OVERLOAD)
 
 
 def _note_call(ctx: Any, op: Op, args: Sequence[Any]) -> Named:
@@ -75,10 +76,10 @@ def _autograd_kernel(
 ) -> Callable[..., Any]:
     """Unlike `register_autograd`, this may run other ops in the forward pass, which save more. It
     also refuses forward mode, and works under torch.func."""
-    derivative, overload = DERIVATIVES.get(op), _overload(op)
+    derivative, overload = DERIVATIVES.get(op), find_overload(op)
 
     def call_below(keys: Any, op: Op, operands: Operands, options: Options) -> tuple[Tensor, ...]:
-        results = private.redispatch(_overload(op), keys, (*operands, *options))
+        results = private.redispatch(find_overload(op), keys, (*operands, *options))
         return results if isinstance(results, tuple) else (results,)
 
     # Single-level because it is applied inside the dispatcher, once per torch.func transform.
@@ -122,7 +123,7 @@ def _autograd_kernel(
 def register(call: Call[Tensor], op: Op, kernel: Callable[..., Any], library: Any) -> None:
     if _private.AUTOGRAD:
         autograd = _autograd_kernel(call, op, kernel, _private.AUTOGRAD)
-        library.impl(op.name, autograd, "Autograd", with_keyset=True)
+        library.impl(find_overload(op), autograd, "Autograd", with_keyset=True)
         return
 
     # The public way sees only the op's own results, so its backward pass runs the forward again.
@@ -138,7 +139,7 @@ def register(call: Call[Tensor], op: Op, kernel: Callable[..., Any], library: An
         found = _backward(call, op, ctx, ctx.needs_input_grad, saved, grads)
         return *found, *(None for _ in op.options)
 
-    torch.library.register_autograd(_overload(op), backward, setup_context=note, lib=library)
+    torch.library.register_autograd(find_overload(op), backward, setup_context=note, lib=library)
 
 
 def refuse_tangents(op: Op, operands: Sequence[Tensor | None]) -> None:

@@ -10,6 +10,7 @@ from twinmoe import _ops
 from twinmoe._declare import Call, Op
 from twinmoe._specs import check_type
 from twinmoe._weights import Experts
+from twinmoe._weights.formats import OVERLOAD
 from twinmoe.torch import _binding, _eager, _gradients, _launch
 from twinmoe.torch._arguments import Operands, Options, check_types, describe
 
@@ -39,7 +40,7 @@ def _bind(op: Op) -> tuple[Op, Any]:
 
     schema = f"(Tensor(a!) out, {_binding.list_parameters(op)}) -> ()"
     bound = torch.library.custom_op(
-        f"twinmoe::{op.name}_out", kernel, mutates_args=("out",), schema=schema
+        f"twinmoe::{op.name}_out.{OVERLOAD}", kernel, mutates_args=("out",), schema=schema
     )
     bound.register_fake(check)
     return into, bound
