@@ -213,6 +213,21 @@ def test_a_module_has_its_adapters_as_params(sharded):
     assert_alike(tm.Lora(**nnx.to_pure_dict(got)["adapters"], scale=LORA.scale), want)
 
 
+def test_gradients_pass_a_module_on_a_mesh():
+    """Its router's ids then count as perturbed, and go to ops that have no derivative."""
+    mesh = make_mesh((2,), kind=jax.sharding.AxisType.Auto)
+
+    def run(experts, **options):
+        def function(x, weight):
+            block = tm.Block(router=replace(ROUTER, weight=weight), experts=experts)
+            return MoeBlock(block, **options)(x)
+
+        return with_gradients(function, DY, X, ROUTER.weight)
+
+    spread = place(ROUTED.experts, mesh, P("ep"))
+    assert_alike(jax.jit(partial(run, mesh=mesh, group="ep"))(spread), run(ROUTED.experts))
+
+
 def test_mixed_formats_share_one_adapter(tmp_path):
     checkpoint = three_formats()
     layer = Layer(INT4_ASYM, (None,) * 3)

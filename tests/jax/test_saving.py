@@ -1,5 +1,7 @@
 """Models of NNX modules pass through Orbax, also onto another mesh."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from flax import nnx
 
 import twinmoe.jax as tm
 from tests.support.jax_cases import assert_same, default_device, make_tokens  # noqa: F401
-from tests.support.jax_meshes import EXPLICIT
+from tests.support.jax_meshes import AUTO, EXPLICIT
 from tests.support.mixed_checkpoints import three_formats
 from tests.support.small_checkpoints import BF16, PREFIX, Checkpoint
 from tests.support.small_dialects import Integers
@@ -86,6 +88,61 @@ def test_restores_onto_another_mesh(tmp_path, stacked, experts, dense, make):
     assert jax.tree.leaves(abstract(model)) == jax.tree.leaves(abstract(want))
 
 
+def cut_in(folder, count, kinds, side=0, stacked=False):
+    devices = np.reshape(jax.devices("cpu")[: 2 * count], (2, count))
+    dense = [None] * side + ["tp"]
+    return Model(folder, Mesh(devices, ("ep", "tp"), kinds), ["ep", "tp"], dense, stacked)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "intermediate", "side"),
+    [
+        ("gptq", 256, 1),  # whose groups are cut
+        ("ct-nvfp4", 64, 0),
+        ("ct-int8-channel", 192, 1),
+        ("ct-fp8-block", 192, 0),
+        ("plain", 64, 1),
+    ],
+)
+def test_a_state_is_the_same_however_the_weights_are_cut(tmp_path, dialect, intermediate, side):
+    options = {"count": 4, "intermediate": intermediate, "biased": True, "quantize_shared": True}
+    folder = Checkpoint("qwen2_moe", dialect, **options).save(tmp_path)
+    want, model = export_state(Model(folder)), cut_in(folder, 4, (EXPLICIT, AUTO), side)
+    assert_same(export_state(model), want)
+    import_state(filled := blank(model), want)
+    assert_same(filled, model)
+
+
+@pytest.mark.parametrize("dialect", ["ct-int4", "ct-mxfp4", "ct-int8-channel", "plain"])
+def test_so_is_that_of_shards_with_idle_channels(tmp_path, dialect):
+    folder = Checkpoint("mixtral", dialect, count=4, intermediate=96).save(tmp_path)
+    mesh = Mesh(np.array(jax.devices("cpu")[:8]), ("tp",), (EXPLICIT,))
+    model = MoeBlock(tm.load_block(folder, 1, NamedSharding(mesh, P(None, "tp"))))
+    want = export_state(MoeBlock(tm.load_block(folder, 1)))
+    assert_same(export_state(model), want)
+    import_state(filled := blank(model), want)
+    assert_same(filled, model)
+
+
+@pytest.mark.parametrize("dialect", ["gptq", "ct-int4-order"])
+def test_restores_onto_another_number_of_tensor_shards(tmp_path, dialect):
+    checkpoint = Checkpoint("mixtral", dialect, count=4, intermediate=128)
+    folder = checkpoint.save(tmp_path / "checkpoint")
+    source = cut_in(folder, 2, (AUTO, AUTO), stacked=True)
+    want = cut_in(folder, 4, (EXPLICIT, EXPLICIT), stacked=True)
+    carry_over(source, model := abstract(want), tmp_path / "saved")
+    assert_same(model, want)
+    assert jax.tree.leaves(abstract(model)) == jax.tree.leaves(abstract(want))
+    codes = export_state(want)["layers.0.experts.down.codes"]
+    assert codes.addressable_shards[0].data.size * 8 == codes.size
+
+
+def test_a_cut_state_lacks_the_act_order_of_down(tmp_path):
+    folder = Checkpoint("mixtral", "ct-int4-order", count=4, intermediate=128).save(tmp_path)
+    with pytest.raises(ValueError, match=r"state lacks layers\.0\.experts\.down\.order"):
+        import_state(Model(folder), export_state(cut_in(folder, 2, (AUTO, AUTO))))
+
+
 def test_input_scales_and_mixed_formats_return(tmp_path):
     calibrated = Checkpoint("mixtral", "ct-nvfp4", hidden=64).save(tmp_path / "nvfp4")
     mixed = three_formats(model_type="mixtral", hidden=64).save(tmp_path / "mixed")
@@ -105,6 +162,39 @@ def test_a_traced_model_is_filled(folder, tmp_path):
     carry_over(source := build(), model, tmp_path / "saved")
     assert_same(model[0], source[0])
     assert model[1]() == source[1]()
+
+
+def test_a_traced_model_takes_the_devices_of_set_mesh(folder):
+    mesh = Mesh(np.reshape(jax.devices("cpu")[:2], (1, 2)), ("dp", "ep"), (EXPLICIT,) * 2)
+    source = Linear(tm.load_weight(folder, DENSE, NamedSharding(mesh, P("ep"))))
+    model, state = nnx.eval_shape(lambda: Linear(source.weight)), export_state(source)
+    with pytest.raises(ValueError, match=r"abstract mesh .* within jax\.set_mesh"):
+        import_state(model, state)
+    with jax.set_mesh(mesh):
+        import_state(model, state)
+    assert_same(model, source)
+    for got, want in zip(*map(jax.tree.leaves, (model, source)), strict=True):
+        assert got.sharding.is_equivalent_to(want.sharding, got.ndim)
+
+
+def test_a_loaded_state_stays_its_owners(folder):
+    def align(array):
+        """JAX on the CPU shares the memory of such an array."""
+        room = np.empty(array.nbytes + 64, np.uint8)
+        aligned = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype)
+        aligned[:] = np.ravel(array)
+        return aligned.reshape(array.shape)
+
+    block = tm.load_block(folder, 1)
+    router = replace(block.router, weight=block.router.weight.astype("float32"))
+    source = nnx.Dict(moe=MoeBlock(replace(block, router=router)), scale=nnx.Param(router.weight))
+    model = blank(source)
+    states = [jax.tree.map(align, each) for each in (export_state(source), source.moe.state_dict())]
+    import_state(model, states[0])
+    model.moe.load_state_dict(states[1])
+    for array in jax.tree.leaves(states):
+        array[...] = 0
+    assert_same(model, source)
 
 
 def test_orbax_does_not_round_scales_unnoticed(tmp_path):
@@ -130,8 +220,9 @@ def test_a_wrong_state_is_named_and_changes_nothing(folder):
         (state | {order: state[order] * 0}, f"{order} must hold each column's index once"),
         (state | {codes: state[codes][:, :16]}, f"{codes} must have shape"),
         (state | {"scale": np.ones(3)}, r"scale must have shape \[4\]"),
+        (state | {"scale": [1.0] * 4}, "scale must be a JAX or NumPy array, not list"),
     ):
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((TypeError, ValueError), match=message):
             import_state(model, changed)
     assert_same(model, blank(source))
 

@@ -145,7 +145,8 @@ def test_experts_over_one_axis_and_channels_over_another(folder, mesh):
     halves = [tm.load_block(folder, 1, tensor_shard=(rank, 2)) for rank in range(2)]
     for name, held in ("experts", 2), ("shared", 1):
         want = jax.tree.map(lambda *a: np.stack(a), *(getattr(half, name) for half in halves))
-        assert_same(getattr(block, name)._shards, want)
+        shards = getattr(block, name)._shards
+        assert_same(shards, replace(want, _identity=shards._identity))  # which is the whole's
         shapes = {
             a.sharding.shard_shape(a.shape)[:2] for a in jax.tree.leaves(getattr(block, name))
         }

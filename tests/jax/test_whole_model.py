@@ -14,7 +14,7 @@ from flax import nnx
 import twinmoe.jax as tm
 from tests.support.harness import assert_same_bits
 from tests.support.jax_cases import default_device  # noqa: F401
-from tests.support.jax_meshes import mesh, put  # noqa: F401
+from tests.support.jax_meshes import AUTO, EXPLICIT, make_mesh, mesh, put  # noqa: F401
 from tests.support.small_checkpoints import BF16, Checkpoint
 from twinmoe.jax.nnx import (
     Linear,
@@ -122,6 +122,46 @@ def test_replay_and_update_over_a_mesh(folder, mesh):  # noqa: F811
     with replay_routing(spread, put(ids, mesh, "dp")), record_routing(spread) as again:
         y = nnx.jit(MoeBlock.__call__)(spread, put(X, mesh, "dp"))
     assert_same_bits((np.asarray(y), np.asarray(again.ids)), (want, ids))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_a_sharded_sequence_is_replayed_under_plain_jit(folder, kind):
+    on, whole = make_mesh((kind, kind)), MoeBlock(tm.load_block(folder, 1))
+    spread = MoeBlock(tm.load_block(folder, 1, jax.NamedSharding(on, jax.P("ep"))))
+    ids, x = np.arange(2 * 8 * 3, dtype="i4").reshape(2, 8, 3) % 8, put(X, on, None, "ep")
+    ids[0, 1] = -1
+    y = jax.jit(lambda m, x, ids: m(x, None, True, ids=ids))(spread, x, put(ids, on, None, "dp"))
+    assert_same_bits(np.asarray(y), np.asarray(whole(X, None, True, ids=ids)))
+    assert jax.typeof(y) == jax.typeof(x)
+
+
+def test_an_update_takes_weights_however_they_are_sharded(folder):
+    on, whole = make_mesh((EXPLICIT, EXPLICIT)), MoeBlock(tm.load_block(folder, 1))
+    spread = MoeBlock(tm.load_block(folder, 1, jax.NamedSharding(on, jax.P("ep"))))
+    gate, up, down = (np.flip(each, 0) for each in tm.dequantize(whole.block.experts))
+    weights = {"experts.gate_proj": gate, "experts.up_proj": up, "experts.down_proj": down}
+    update_weights(whole, weights)
+    update_weights(spread, put(weights, on, "dp", "ep"))
+    assert_same_bits(*(tuple(map(np.asarray, jax.tree.leaves(m))) for m in (spread, whole)))
+
+
+def test_a_sender_may_donate_what_it_gave(folder):
+    model, want = Model(folder), Model(folder)
+    gate, up, down = (each * 2 for each in tm.dequantize(model.layer_2.block.experts))
+    stacks = {"layer_2.experts.w1": gate, "layer_2.experts.w3": up, "layer_2.experts.w2": down}
+    plain = {"scale": jnp.full(128, 2, BF16), "layer_2.gate.weight": up[0, :8].astype(BF16)}
+    update_weights(want, jax.device_get(stacks | plain))
+
+    def send():
+        for name, array in stacks.items():
+            yield name, array
+            array.delete()
+
+    update_weights(model, send())
+    update_weights(model, plain)
+    for array in plain.values():
+        array.delete()
+    assert_same_bits(*(tuple(map(np.asarray, jax.tree.leaves(m))) for m in (model, want)))
 
 
 def test_options_hold_for_every_call(folder):

@@ -13,10 +13,11 @@ from twinmoe._checkpoints.matrix import Matrix
 from twinmoe._checkpoints.sources import Source, View, read, window
 from twinmoe._checkpoints.spreading import check_alike
 from twinmoe._checkpoints.targets import Pile, Target
-from twinmoe._checkpoints.tensor_shards import cut_matrix
+from twinmoe._checkpoints.tensor_shards import cut_matrix, measure_side
 from twinmoe._declare import Call
 from twinmoe._specs import Spec
 from twinmoe._weights import Array, Weight
+from twinmoe._weights.cuts import Extent
 
 
 def _read_names(name: object) -> list[str]:
@@ -48,7 +49,7 @@ def load_weight_shards(
     name: str | Sequence[str],
     side: int,
     world: int,
-) -> dict[int, Weight[Array]]:
+) -> tuple[dict[int, Weight[Array]], Extent]:
     """Some ranks' shares of a dense layer, as `cut_matrix` cuts it, to become `TensorShards`."""
     names, reader = _read_names(name), _open(path)
     matrices = {each: describe_weight(reader, each) for each in names}
@@ -59,13 +60,14 @@ def load_weight_shards(
         for each in names:
             pile.add([load_matrix(call, target, cut_matrix(matrices[each], side, rank, world))])
         shards[rank] = pile.tree
-    return shards
+    return shards, measure_side(matrices[names[0]], side)
 
 
 def load_weight(
     call: Call[Array], target: Target[Array], path: Location, name: str | Sequence[str]
 ) -> Weight[Array]:
-    return load_weight_shards(call, {0: target}, path, name, 0, 1)[0]
+    shards, _ = load_weight_shards(call, {0: target}, path, name, 0, 1)
+    return shards[0]
 
 
 def _find_tensor(reader: Reader, name: str) -> Source:

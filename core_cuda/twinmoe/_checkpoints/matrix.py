@@ -13,13 +13,12 @@ from twinmoe._checkpoints.input_scales import InputScale
 from twinmoe._checkpoints.sources import Computed, Source, View, read, take
 from twinmoe._checkpoints.tensors import Tensors
 from twinmoe._specs import Spec
-from twinmoe._weights.formats import FORMATS, MAX_WIDTH, ceil_div, check_width
+from twinmoe._weights.formats import FORMATS, GROUP_STEP, MAX_WIDTH, ceil_div, check_width
 from twinmoe._weights.layouts import split_zeros
 from twinmoe._weights.packing import Stored
 
 Shape = tuple[int, int]  # N outputs, K inputs
 Block = tuple[int | None, int | None]  # the rows and the columns that share a scale, None being all
-GROUP_STEP = 32
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from twinmoe._checkpoints.config import Config
 from twinmoe._checkpoints.matrix import (
-    GROUP_STEP,
     Block,
     Matrix,
     Shape,
@@ -20,7 +19,7 @@ from twinmoe._checkpoints.matrix import (
 from twinmoe._checkpoints.sources import E8M0, Computed, Source, View, read
 from twinmoe._checkpoints.tensors import Tensors
 from twinmoe._specs import E4M3, FLOAT_DTYPES, Spec
-from twinmoe._weights.formats import MAX_WIDTH, ceil_div
+from twinmoe._weights.formats import GROUP_STEP, MAX_WIDTH, ceil_div
 from twinmoe._weights.packing import Stored
 
 # A calibrated global scale is the largest weight over 2688. Far above this, three projections in

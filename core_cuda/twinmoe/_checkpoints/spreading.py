@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,11 @@ from twinmoe._checkpoints.names import list_layers
 from twinmoe._checkpoints.routed import Ranks
 from twinmoe._checkpoints.sources import Source, read_stack
 from twinmoe._checkpoints.targets import Pile, Target
-from twinmoe._checkpoints.tensor_shards import cut_layer
+from twinmoe._checkpoints.tensor_shards import cut_layer, measure_channels
 from twinmoe._declare import Call
 from twinmoe._progress import ProgressBar
 from twinmoe._weights import Array, Block
+from twinmoe._weights.cuts import Extent
 from twinmoe._weights.trees import map_arrays
 
 Place = tuple[int, int]  # which run of the experts, and which tensor shard of them
@@ -81,6 +82,20 @@ def check_alike(forms: Mapping[str, Mapping[str, object]]) -> None:
                 )
 
 
+class Loaded(NamedTuple):
+    """The routed experts of each place, and the shared expert of each tensor shard.
+
+    The router and the shared gate are on the first target. `extents` are those of the routed and
+    any shared experts, before they were cut.
+    """
+
+    experts: dict[Place, Any]
+    shared: dict[int, Any]
+    router: Any
+    shared_gate: Any
+    extents: list[Extent]
+
+
 @dataclass(frozen=True)
 class Spread(Generic[Array]):
     """Where the layers go. Any rank may run any layer in one program, so all must have one form.
@@ -112,11 +127,12 @@ class Spread(Generic[Array]):
     def _share_out(
         self, layer: StoredLayer, router: bytes
     ) -> Iterator[tuple[Place | int, Target[Array], StoredExperts]]:
-        """The routed experts of each place, and the shared expert of each tensor shard."""
         share = len(layer.experts.projections) // len(self.ranks.wanted)
         for cut in sorted({cut for _, cut in self.targets}):
             own = cut_layer(layer, cut, self.cuts, self.cuts_label)
-            experts = loading.stamp(own, router)
+            # Shards that stay in one array cannot be mixed up, so they keep the whole's identity.
+            identity = loading.stamp(layer if self.shard_axis else own, router).identity
+            experts = replace(own.experts, identity=identity)
             holders = {rank: each for (rank, c), each in self.targets.items() if c == cut}
             for rank, target in holders.items():
                 first = self.ranks.wanted.index(rank) * share
@@ -124,10 +140,7 @@ class Spread(Generic[Array]):
             if own.shared:
                 yield cut, next(iter(holders.values())), own.shared
 
-    def load(
-        self, call: Call[Array], path: Location, layers: object, *quantizing: Any
-    ) -> tuple[dict[Place, Any], dict[int, Any], Any]:
-        """Gives what `_share_out` lists, and on the first target the router and the shared gate."""
+    def load(self, call: Call[Array], path: Location, layers: object, *quantizing: Any) -> Loaded:
         stored = list(self._describe(path, layers, *quantizing))
         check_alike({f"layer {layer.index}": _list_traits(layer) for layer in stored})
         depth, first = len(stored) if self.stacked else None, next(iter(self.targets.values()))
@@ -136,14 +149,18 @@ class Spread(Generic[Array]):
         total = sum(count_bytes(e.projections) for s in stored for e in (s.experts, s.shared) if e)
         total = total * len({cut for _, cut in self.targets}) // self.cuts
         with ProgressBar("Loading experts", total) as bar:
-            for layer, router in zip(stored, small[0].weight, strict=True):
-                for key, target, experts in self._share_out(layer, router.tobytes()):
+            for layer, weight in zip(stored, small[0].weight, strict=True):
+                for key, target, experts in self._share_out(layer, weight.tobytes()):
                     chunks = loading.pack_chunks(call, target, experts, bar.update)
                     pile = piles.setdefault(key, Pile(target, depth, self.shard_axis))
                     pile.add(chunks, len(experts.projections))
         routed = {place: piles.pop(place).tree for place in self.targets}
-        small = map_arrays(first.upload, small if depth else map_arrays(itemgetter(0), small))
-        return routed, {cut: pile.tree for cut, pile in piles.items()}, small
+        router, gate = map_arrays(
+            first.upload, small if depth else map_arrays(itemgetter(0), small)
+        )
+        extents = [measure_channels(each) for each in (stored[0].experts, stored[0].shared) if each]
+        shared = {cut: pile.tree for cut, pile in piles.items()}
+        return Loaded(routed, shared, router, gate, extents)
 
 
 def load_blocks(
@@ -160,5 +177,5 @@ def load_blocks(
     ranks, (cut, cuts) = loading.read_shards(shard, tensor_shard)
     place = ranks.wanted[0], cut
     spread = Spread({place: target}, ranks, cuts, "tensor_shard's world size", stacked=True)
-    experts, shared, (router, gate) = spread.load(call, path, layers, quantize, group_size)
+    experts, shared, router, gate, _ = spread.load(call, path, layers, quantize, group_size)
     return Block(router=router, experts=experts[place], shared=shared.get(cut), shared_gate=gate)

@@ -9,22 +9,22 @@ from numpy.typing import NDArray
 
 from twinmoe._checkpoints.experts import Projections, StoredExperts
 from twinmoe._checkpoints.layer import StoredLayer
-from twinmoe._checkpoints.matrix import GROUP_STEP, Matrix, largest_group, take_groups
+from twinmoe._checkpoints.matrix import Matrix, largest_group, take_groups
 from twinmoe._checkpoints.mixed import StoredMixed, mix
 from twinmoe._checkpoints.sources import Computed, Source, read, window
 from twinmoe._specs import Spec
 from twinmoe._weights import identity as _identity
-from twinmoe._weights.formats import FORMATS, FP8_BLOCK_ROWS, WIDTH_STEP, ceil_div
+from twinmoe._weights.cuts import Extent
+from twinmoe._weights.formats import FORMATS, FP8_BLOCK_ROWS, GROUP_STEP, WIDTH_STEP, ceil_div
 from twinmoe._weights.packing import Stored
 
 
-def _place_shards(share: int, world: int, group_size: int | None) -> tuple[list[int], int]:
-    """Each rank's first channel, and the width of all, idle channels included."""
-    firsts = [rank * share for rank in range(world)]
-    if share % min(group_size or WIDTH_STEP, GROUP_STEP) == 0:
-        return firsts, share
-    runs = max(ceil_div(first % GROUP_STEP + share, GROUP_STEP) for first in firsts)
-    return [first - first % GROUP_STEP for first in firsts], runs * GROUP_STEP
+def measure_channels(experts: StoredExperts) -> Extent:
+    return Extent(experts.intermediate_size, experts.down_form.group_size)
+
+
+def measure_side(matrix: Matrix, side: int) -> Extent:
+    return Extent(matrix.shape[side], matrix.group_size if side else None)
 
 
 def _channels_to_read(experts: StoredExperts, start: int, width: int) -> range:
@@ -73,7 +73,7 @@ def _choose(down: Stored[Source], chosen: NDArray[Any]) -> Source:
 def _cut_experts(
     experts: StoredExperts, rank: int, world: int, label: str, what: str
 ) -> StoredExperts:
-    whole, group_size = experts.intermediate_size, experts.down_form.group_size
+    whole, group_size = extent = measure_channels(experts)
     if whole % world:
         raise ValueError(f"{label} must divide {what}, {whole}, not {world}")
     if world == 1:
@@ -82,18 +82,16 @@ def _cut_experts(
     if isinstance(experts, StoredMixed):
         parts = [_cut_experts(part, rank, world, label, what) for part in experts.parts]
         return mix(replace(experts, identity=identity), parts, experts.owners)
-    share = whole // world
-    starts, width = _place_shards(share, world, group_size)
-    channels = _channels_to_read(experts, starts[rank], width)
-    positions = starts[rank] + np.arange(width)
-    chosen = np.where(positions // share == rank, positions - channels.start, -1)
-    sliced = not width == share == len(channels)
+    starts, held = extent.place(world)[:, 0].tolist(), extent.list_channels(world)[rank]
+    channels = _channels_to_read(experts, starts[rank], len(held))
+    chosen = np.where(held < 0, -1, held - channels.start)
+    sliced = not len(held) == whole // world == len(channels)
 
     groups, down_group_size = None, None
     if group_size:
         # Shared by all ranks, and small enough that no group of a shard spans two of the whole.
         down_group_size = largest_group(experts.down_form.format, math.gcd(group_size, *starts))
-        groups = np.minimum(positions[::down_group_size], channels.stop - 1) // group_size
+        groups = extent.list_groups(world, down_group_size)[rank]
         if experts.quantize:
             groups = (groups - channels.start // group_size).astype(np.int32)
 
@@ -112,7 +110,7 @@ def _cut_experts(
         experts,
         projections=[cut(projections) for projections in experts.projections],
         identity=identity,
-        intermediate_size=width,
+        intermediate_size=len(held),
         down_form=experts.down_form._replace(group_size=down_group_size),
         sliced=sliced,
         down_groups=groups if experts.quantize else None,
@@ -133,8 +131,8 @@ def cut_matrix(matrix: Matrix, side: int, rank: int, world: int) -> Matrix:
     """A share of a dense layer's rows, which are side 0, or of its columns."""
     if world == 1:
         return matrix
-    stored, whole, group_size = matrix.stored, matrix.shape[side], matrix.group_size
-    step = min(group_size, GROUP_STEP) if side and group_size else WIDTH_STEP
+    whole, group_size = extent = measure_side(matrix, side)
+    stored, step = matrix.stored, min(group_size or WIDTH_STEP, GROUP_STEP)
     if whole % (world * step):
         raise ValueError(
             f"{stored.codes.label} cannot be cut in {world}: its {whole} "
@@ -152,7 +150,7 @@ def cut_matrix(matrix: Matrix, side: int, rank: int, world: int) -> Matrix:
         )
     if group_size:
         smaller = largest_group(matrix.format, math.gcd(group_size, share))
-        stored, group_size = take_groups(stored, np.array(kept[::smaller]) // group_size), smaller
+        stored, group_size = take_groups(stored, extent.list_groups(world, smaller)[rank]), smaller
     codes = _cut_codes(stored.codes, matrix.layout, 1, kept, whole)
     stored = stored._replace(codes=codes, bias=_bias_once(stored.bias, rank))
     return replace(matrix, stored=stored, shape=(matrix.shape[0], share), group_size=group_size)

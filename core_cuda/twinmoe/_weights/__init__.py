@@ -5,10 +5,13 @@ partition specs), so nothing is checked here: the ops check what they are given.
 """
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from twinmoe._specs import check_range
 from twinmoe._weights.formats import LAYOUT_VERSION
+
+if TYPE_CHECKING:  # the build imports this module without NumPy
+    from twinmoe._weights.cuts import Extent
 
 Array = TypeVar("Array")
 
@@ -150,6 +153,7 @@ class TensorShards(Generic[Array]):
     """
 
     _shards: Any = field(repr=False)
+    _extent: "Extent" = field(repr=False, metadata=STATIC)
     count: int = field(metadata=STATIC)
     cut: str = field(metadata=STATIC)
     mesh_axes: tuple[str, ...] = field(metadata=STATIC)

@@ -11,6 +11,7 @@ OVERLOAD = f"layout{LAYOUT_VERSION}"
 
 ATOM = 64  # packed matrices are made of layout atoms of this side
 WIDTH_STEP = 16
+GROUP_STEP = 32  # the smallest group of scales, but for NVFP4's
 MAX_WIDTH = 2**16
 MAX_EXPERTS = 4096
 FP8_BLOCK_ROWS = 128  # the outputs that share a scale in "fp8_block"
@@ -26,6 +27,7 @@ class Format:
         per_element: the codes in one element of the codes array.
         group_sizes: how many inputs a scale may cover, None being a whole row. The first is the
             default.
+        padding: an element of the codes that pad a matrix, as an int32.
     """
 
     per_element: int
@@ -34,14 +36,16 @@ class Format:
     scale_dtypes: tuple[str, ...] = FLOAT_DTYPES
     has_zeros: bool = False
     has_global_scales: bool = False
+    padding: int = 0
 
 
+_EIGHTS, _HALVES = 0x88888888 - 2**32, 0x80808080 - 2**32
 FORMATS = {
     # Integer fields are unsigned. Without zero points they hold value + 8 or value + 128.
-    "int4": Format(8, _GROUPS),
-    "int4_asym": Format(8, _GROUPS, has_zeros=True),
-    "int8": Format(4, _GROUPS),
-    "int8_asym": Format(4, _GROUPS, has_zeros=True),
+    "int4": Format(8, _GROUPS, padding=_EIGHTS),
+    "int4_asym": Format(8, _GROUPS, has_zeros=True, padding=_EIGHTS),
+    "int8": Format(4, _GROUPS, padding=_HALVES),
+    "int8_asym": Format(4, _GROUPS, has_zeros=True, padding=_HALVES),
     # E4M3 codes. A scale that spans rows is repeated for each, so these differ only in recipe.
     "fp8": Format(4, _GROUPS),
     "fp8_tensor": Format(4, (None,)),

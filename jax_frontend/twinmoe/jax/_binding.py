@@ -19,6 +19,9 @@ from twinmoe.jax._kernel import Kernel, Operands, Results
 from twinmoe.jax._sharded_experts import list_expert_operands, run_on_ranks
 from twinmoe.jax._sharding import run_sharded
 
+# Small enough to be gathered: LoRA, as under FSDP, and a table, which replayed ids become.
+_GATHERED = *LORA_OPERANDS, "table", "router_table"
+
 _ffi.register(list(OPS.values()))
 for _pytree in (*PYTREES, Dispatched, QuantizedMatrix):
     jax.tree_util.register_dataclass(_pytree, *tree_fields(_pytree))
@@ -60,8 +63,7 @@ def _run(op: Op, options: tuple[Option, ...], arrays: Operands) -> Results:
     if op.meets_ranks:
         return _ffi.run(op, options, arrays)
     mapped, live = frozenset(op.mapped).intersection(arrays), _Live(op, options, arrays)
-    # LoRA is small enough to be gathered, as under FSDP.
-    weights = [n for n in arrays if (op.converts or n not in mapped) and n not in LORA_OPERANDS]
+    weights = [n for n in arrays if (op.converts or n not in mapped) and n not in _GATHERED]
     kernel = Kernel(
         run=batchable(live.only(partial(_ffi.run, op, options)), mapped, any(live.summed)),
         axes={name: (0,) if name in mapped else () for name in op.operands if name in arrays},

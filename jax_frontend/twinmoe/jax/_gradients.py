@@ -23,6 +23,22 @@ def _varies(primal: Any) -> bool:
     return bool(primal.perturbed and jax.numpy.issubdtype(primal.value.dtype, jax.numpy.floating))
 
 
+def _without_derivative(op: Op, run: Callable[[Operands], Results], arrays: Operands) -> Results:
+    function = jax.custom_jvp(run)
+
+    def rule(primals: tuple[Operands], tangents: tuple[dict[str, Any]]) -> tuple[Results, Any]:
+        # A router's ids count as perturbed, though an integer's tangent holds nothing.
+        for tangent in tangents[0].values():
+            if not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0:
+                _refuse(op, None)
+        results = function(*primals)
+        return results, tuple(SymbolicZero(jax.typeof(r).to_tangent_aval()) for r in results)
+
+    function.defjvp(rule, symbolic_zeros=True)
+    results: Results = function(arrays)
+    return results
+
+
 def vary_alike(arrays: Any, others: Any) -> Any:
     """Has each of `arrays` vary over all the `shard_map` axes that any of `others` does.
 
@@ -47,12 +63,8 @@ def differentiate(
     arrays: Operands,
 ) -> Results:
     """`run(arrays)`. JAX calls a rule only if an operand depends on what is differentiated."""
-    results: Results
     if (derivative := DERIVATIVES.get(op)) is None:
-        refusing = jax.custom_jvp(run)
-        refusing.defjvp(lambda *_: _refuse(op, None))
-        results = refusing(arrays)
-        return results
+        return _without_derivative(op, run, arrays)
 
     arrays = arrays | vary_alike({n: arrays[n] for n in derivative.operands if n in arrays}, arrays)
     shardings = {name: jax.typeof(array).sharding for name, array in arrays.items()}
@@ -81,7 +93,7 @@ def differentiate(
 
     function = jax.custom_vjp(run)
     function.defvjp(forward, backward, symbolic_zeros=True)
-    results = function(arrays)
+    results: Results = function(arrays)
     return results
 
 

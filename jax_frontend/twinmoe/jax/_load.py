@@ -121,12 +121,12 @@ def _load_over_mesh(
     slices = "the number of slices in device's spec"
     ranks = Ranks(sorted({rank for rank, _ in targets}), grid.sizes[0], slices)
     spread = _spreading.Spread(targets, ranks, grid.sizes[1], slices, stacked, grid.sizes[1] > 1)
-    experts, shared, (router, shared_gate) = spread.load(call, path, layers, *options)
-    shared_shards = {(0, cut): each for cut, each in shared.items()}
+    experts, shared, router, shared_gate, extents = spread.load(call, path, layers, *options)
+    shards, join = {(0, cut): each for cut, each in shared.items()}, partial(grid.join, "channels")
     return Block(
         router=grid.replicate(router),
-        experts=grid.join(experts, *grid.axes, "channels"),
-        shared=grid.join(shared_shards, (), grid.axes[1], "channels") if shared else None,
+        experts=join(extents[0], experts, *grid.axes),
+        shared=join(extents[1], shards, (), grid.axes[1]) if shared else None,
         shared_gate=grid.replicate(shared_gate),
     )
 
@@ -220,10 +220,12 @@ def load_weight(
             raise ValueError(f"device's spec may cut rows or columns, not both as {device.spec}")
         side = int(grid.sizes[1] > 1)
         targets = {place[side]: Target(each) for place, each in grid.devices.items()}
-        shards = _by_name.load_weight_shards(call, targets, path, name, side, grid.sizes[side])
+        shards, extent = _by_name.load_weight_shards(
+            call, targets, path, name, side, grid.sizes[side]
+        )
         placed = {(0, cut): shard for cut, shard in shards.items()}
         weight: Weight[jax.Array] = grid.join(
-            placed, (), grid.axes[side], ("rows", "columns")[side]
+            ("rows", "columns")[side], extent, placed, (), grid.axes[side]
         )
         return weight
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 from twinmoe._weights import TensorShards
+from twinmoe._weights.cuts import Extent
 
 Axes = tuple[str, ...]
 Spans = tuple[range, ...]  # a slice of an array, along each axis
@@ -20,6 +21,21 @@ Spans = tuple[range, ...]  # a slice of an array, along each axis
 def name_axes(entry: Any) -> Axes:
     """Of one entry of a PartitionSpec."""
     return entry if isinstance(entry, tuple) else (entry,) if entry else ()
+
+
+def find_sharding(array: Any) -> Any:
+    """None if it is unknown. `eval_shape` leaves a mesh without its devices or its Auto axes."""
+    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, Mesh):
+        return sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    if (mesh := jax.sharding.get_mesh()).abstract_mesh != sharding.mesh:
+        raise ValueError(
+            f"model lies on an abstract mesh of {dict(sharding.mesh.shape)}; give it its devices "
+            "by calling this within jax.set_mesh"
+        )
+    return sharding.update(mesh=mesh)
 
 
 def _check(sharding: NamedSharding) -> None:
@@ -94,8 +110,7 @@ class Grid:
             entries = entries[:-1]
         return self._sharding.update(spec=PartitionSpec(*(axes or None for axes in entries)))
 
-    def join(self, parts: Mapping[tuple[int, int], Any], runs: Axes, cuts: Axes, cut: str) -> Any:
-        """One tree, from those of each run along axis 0 and each tensor shard."""
+    def _join_arrays(self, parts: Mapping[tuple[int, int], Any], runs: Axes, cuts: Axes) -> Any:
         lead, count = self._lead, self._count(cuts)
 
         def arrange(layers: Any, run: Any, shard: Any) -> tuple[Any, ...]:
@@ -112,11 +127,17 @@ class Grid:
             spans = [tuple(range(i * n, (i + 1) * n) for n, i in corner) for corner in corners]
             return join_slices(sharding, shape, dict(zip(spans, arrays, strict=True)))
 
-        tree = jax.tree.map(join, *parts.values())
+        return jax.tree.map(join, *parts.values())
+
+    def join(
+        self, cut: str, extent: Extent, parts: Mapping[tuple[int, int], Any], runs: Axes, cuts: Axes
+    ) -> Any:
+        """One tree, from those of each run along axis 0 and each tensor shard."""
+        tree, count = self._join_arrays(parts, runs, cuts), self._count(cuts)
         if count == 1:
             return tree
-        return TensorShards(_shards=tree, count=count, cut=cut, mesh_axes=cuts)
+        return TensorShards(_shards=tree, _extent=extent, count=count, cut=cut, mesh_axes=cuts)
 
     def replicate(self, tree: Any) -> Any:
         """`jax.device_put` would send the arrays between processes, to see that they agree."""
-        return self.join({(0, 0): tree}, (), (), "")
+        return self._join_arrays({(0, 0): tree}, (), ())

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from twinmoe import _expert_parallel as _parallel
 from twinmoe import _host
-from twinmoe._functional.layer import flatten_per_token
 from twinmoe._functional.replay import flatten_ids
 from twinmoe._interrupts import run_to_the_end
 from twinmoe._specs import FLOAT_DTYPES, Spec, check_array, check_type
@@ -27,9 +26,11 @@ from twinmoe.jax import linear, moe_block
 from twinmoe.jax._arguments import spec_of
 from twinmoe.jax._binding import call
 from twinmoe.jax._group import GroupName
+from twinmoe.jax._meshes import find_sharding
 from twinmoe.jax._over_mesh import find_group, run_over_mesh
 from twinmoe.jax._packing import FRONTEND
 from twinmoe.jax._replay import REPLAYER
+from twinmoe.jax._rows import as_rows, flatten, gather_inner, unflatten
 from twinmoe.jax._tensor_parallel import count_features
 
 # With the layout in its paths, a saved `nnx.state` fails to restore where it would be misread.
@@ -44,22 +45,13 @@ def _is_concrete(array: Any) -> bool:
     return isinstance(array, jax.Array | np.ndarray) and FRONTEND.is_concrete(array)
 
 
-def _rows(x: jax.Array) -> jax.Array:
-    shape = spec_of("x", x).shape
-    return x.reshape(-1, shape[-1]) if shape else x
-
-
-def _flatten(name: str, array: jax.Array | None, x: jax.Array) -> jax.Array | None:
-    return None if array is None else flatten_per_token(name, jnp.asarray(array), x.shape)
-
-
 def assign(updates: list[tuple[nnx.Variable[Any], Any]]) -> None:
     """All or none. Each takes the dtype and the place of the old one, so nothing compiles again."""
     arrays = []
     for variable, array in updates:
         old = variable.get_value()
         placed = not isinstance(old, jax.core.Tracer) and getattr(old, "committed", True)
-        sharding = getattr(old, "sharding", None) if placed else None
+        sharding = find_sharding(old) if placed else None
         cast = array if array.dtype == old.dtype else array.astype(old.dtype)
         arrays.append(jax.device_put(cast, sharding))
     # A lack of memory shows only once the arrays are waited for.
@@ -195,7 +187,10 @@ class PackedModule(nnx.Module):
         known = isinstance(tree, Block) and isinstance(tree.experts._identity, jax.Array)
         if known and _state.IDENTITY not in arrays and _identity.holds_all(tree):
             del restored[_state.IDENTITY]  # a whole layer stays what it was
-        self._replace(restored | {name: arrays[name].copy() for name in adapters})
+        # What was not packed is still the caller's, whose memory JAX may share on the CPU.
+        given = set(map(id, arrays.values()))
+        restored |= {name: arrays[name] for name in adapters}
+        self._replace({name: a.copy() if id(a) in given else a for name, a in restored.items()})
 
 
 class MoeBlock(PackedModule):
@@ -262,7 +257,7 @@ class MoeBlock(PackedModule):
         lora: Lora[jax.Array] | None = None,
     ) -> jax.Array:
         """As `moe_block`, with `x` [..., H], `token_ids` and `padding` [...] and `ids` [..., k]."""
-        rows, block, token_ids = _rows(x), self._tree(), _flatten("token_ids", token_ids, x)
+        rows, block, token_ids = as_rows(x), self._tree(), flatten("token_ids", token_ids, x)
         activations = self.activations if activations is None else activations
         batch_invariant = self.batch_invariant or batch_invariant
         if (replayed := getattr(self, "replayed", None)) is not None:
@@ -271,17 +266,17 @@ class MoeBlock(PackedModule):
             ids = replayed.get_value().take()
         if ids is not None:
             spec_of("ids", ids)
-            ids = flatten_ids(ids, x.shape, block.router.top_k)
+            ids = flatten_ids(gather_inner(ids), x.shape, block.router.top_k)
         if self.recording:
             chosen = REPLAYER.choose(rows, block.router, token_ids, ids).astype(jnp.int32)
             earlier = self.recorded.get_value() if "recorded" in vars(self) else ()
-            self.recorded = Recorded((*earlier, chosen.reshape(*x.shape[:-1], chosen.shape[1])))
+            self.recorded = Recorded((*earlier, unflatten(chosen, x)))
         block, token_ids = REPLAYER.fix_block(rows, block, token_ids, ids)
-        tokens = rows, _flatten("padding", padding, x), token_ids
+        tokens = rows, flatten("padding", padding, x), token_ids
         settings = _Settings(self._group, activations, batch_invariant, *self._options)
         run: Any = _run_block if self._mesh is None else partial(_run_block_over_mesh, self._mesh)
         y: jax.Array = run(settings, block, self.lora if lora is None else lora, *tokens)
-        return y.reshape(x.shape)
+        return unflatten(y, x)
 
     def requantize(
         self,
@@ -343,5 +338,5 @@ class Linear(PackedModule):
         """`x` is [..., in_features]."""
         activations = self.dense_activations if activations is None else activations
         batch_invariant = self.batch_invariant or batch_invariant
-        y = linear(_rows(x), self.weight, batch_invariant, activations=activations)
-        return y.reshape(*x.shape[:-1], self.out_features)
+        y = linear(as_rows(x), self.weight, batch_invariant, activations=activations)
+        return unflatten(y, x)

@@ -1,7 +1,6 @@
 """A block's or a weight's state as device arrays, which keep their stack and their sharding.
 
-The entries are those of `_weights.state`. Layers and tensor shards add leading axes, as they do to
-the packed arrays.
+The entries are those of `_weights.state`. Layers add a leading axis, and tensor shards are joined.
 """
 
 # Parts of JAX have no annotations.
@@ -18,14 +17,11 @@ from twinmoe._specs import Spec, check_array
 from twinmoe._weights import Block, Experts, TensorShards, Weight, unpacking
 from twinmoe._weights import state as _state
 from twinmoe._weights.trees import by_name, map_arrays, map_named
+from twinmoe.jax import _joining
 from twinmoe.jax._binding import call
+from twinmoe.jax._meshes import find_sharding
 
 _CODES_RANK = 4  # of one layer's packed codes
-
-
-def _find_shards(tree: Any) -> TensorShards[Any] | None:
-    node = tree.experts if isinstance(tree, Block) else tree
-    return node if isinstance(node, TensorShards) else None
 
 
 def _unwrap(tree: Any) -> Any:
@@ -70,30 +66,47 @@ def _unpack(tree: Any) -> dict[str, jax.Array]:
     return _list_entries(tree, _lift(partial(unpacking.unpack, call), tree))
 
 
-def _list_facts(tree: Any, entries: Mapping[str, Any]) -> dict[str, object]:
+def _describe_whole(tree: Any) -> Any:
+    """For the description, which reads no array's spec."""
+
+    def describe(_: str, node: Any) -> Any:
+        return _joining.describe_whole(node) if isinstance(node, TensorShards) else node
+
+    return map_named(describe, tree, (TensorShards,))
+
+
+def _list_dtypes(entries: Mapping[str, Any]) -> dict[str, object]:
     """For the description. Orbax casts to the dtype that it is asked for, without a word."""
-    shards = _find_shards(tree)
-    dtypes = {f"{name}.dtype": array.dtype.name for name, array in entries.items()}
-    return {"tensor_shards": shards and f"{shards.count} by {shards.cut}", **dtypes}
+    return {f"{name}.dtype": array.dtype.name for name, array in entries.items()}
 
 
 def _add_description(tree: Any, entries: dict[str, Any]) -> dict[str, Any]:
-    description = _state.encode_description(_describe_one(tree), **_list_facts(tree, entries))
+    description = _state.encode_description(_describe_whole(tree), **_list_dtypes(entries))
     return {_state.DESCRIPTION: description} | entries
 
 
-def to_state(tree: Any) -> dict[str, Any]:
-    return _add_description(tree, _unpack(tree))
+def _find_node(tree: Any, name: str) -> Any:
+    """That which an entry comes from."""
+    nodes = by_name(tree, (Experts, Weight, TensorShards))
+    return next(each for key, each in nodes.items() if f"{name}.".startswith(key and f"{key}."))
+
+
+def _find_cut(tree: Any, name: str) -> _joining.Cut | None:
+    if not isinstance(node := _find_node(tree, name), TensorShards):
+        return None
+    return _joining.find_cut(node, _count_leading(tree) - 1, name)
+
+
+def _describe_joined(tree: Any, name: str, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return _joining.describe_joined(like, cut) if (cut := _find_cut(tree, name)) else like
 
 
 def _describe_entries(tree: Any) -> dict[str, jax.ShapeDtypeStruct]:
     """An entry lies as the node does that it comes from: only their leading axes are sharded."""
-    nodes = by_name(_unwrap(tree), (Experts, Weight))
     shapes = jax.eval_shape(_unpack, _blank(tree))
 
     def place(name: str, like: Any) -> jax.ShapeDtypeStruct:
-        node = next(each for key, each in nodes.items() if f"{name}.".startswith(key and f"{key}."))
-        sharding = getattr(jax.tree.leaves(node)[0], "sharding", None)
+        sharding = find_sharding(jax.tree.leaves(_find_node(tree, name))[0])
         if isinstance(sharding, jax.NamedSharding):
             sharding = sharding.update(spec=jax.P(*sharding.spec[: like.ndim]))
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
@@ -102,14 +115,24 @@ def _describe_entries(tree: Any) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def describe_state(tree: Any) -> dict[str, Any]:
-    return _add_description(tree, _describe_entries(tree))
+    entries = _describe_entries(tree).items()
+    return _add_description(tree, {n: _describe_joined(tree, n, like) for n, like in entries})
 
 
-def _check_values(label: str, array: Any, tree: Any) -> None:
+def to_state(tree: Any) -> dict[str, Any]:
+    entries = _unpack(tree)
+    for name, like in _describe_entries(tree).items():
+        if cut := _find_cut(tree, name):
+            sharding = _joining.describe_joined(like, cut).sharding
+            entries[name] = _joining.join(entries[name], cut, sharding)
+    return _add_description(tree, entries)
+
+
+def _check_values(label: str, array: Any, leading: int) -> None:
     if not label.endswith(_state.CHECKED_ENTRIES):
         return
     for part in [each.data for each in getattr(array, "addressable_shards", ())] or [array]:
-        for layer in np.asarray(part).reshape(-1, *part.shape[_count_leading(tree) :]):
+        for layer in np.asarray(part).reshape(-1, *part.shape[leading:]):
             _state.check_values(label, layer)
 
 
@@ -126,16 +149,16 @@ def _pack(entries: dict[str, jax.Array], shapes: tuple[Any, ...], structure: Any
 def from_state(tree: Any, state: Mapping[str, Any], prefix: str) -> list[jax.Array]:
     """New leaves for `tree`, from a state that has `describe_state`'s names after `prefix`."""
     wanted, label = _describe_entries(tree), prefix + _state.DESCRIPTION
-    facts = _list_facts(tree, wanted)
-    _state.check_description(label, np.asarray(state[label]), _describe_one(tree), **facts)
+    dtypes = _list_dtypes(wanted)
+    _state.check_description(label, np.asarray(state[label]), _describe_whole(tree), **dtypes)
     entries = {}
     for name, like in wanted.items():
-        array = state[prefix + name]
-        check_array(
-            prefix + name, Spec(array.shape, array.dtype.name), like.shape, (like.dtype.name,)
-        )
-        _check_values(prefix + name, array, tree)
-        entries[name] = jax.device_put(array, like.sharding)
+        label, cut, whole = prefix + name, _find_cut(tree, name), _describe_joined(tree, name, like)
+        array = state[label]
+        check_array(label, Spec(array.shape, array.dtype.name), whole.shape, (whole.dtype.name,))
+        _check_values(label, array, _count_leading(tree) - bool(cut))
+        array = jax.device_put(array, whole.sharding)
+        entries[name] = _joining.split(array, cut, like.sharding) if cut else array
     shapes, structure = jax.tree.flatten(_blank(tree))
     leaves: list[jax.Array] = _pack(entries, tuple(shapes), structure)
     return leaves

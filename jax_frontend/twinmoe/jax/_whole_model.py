@@ -4,7 +4,7 @@
 # mypy: allow-untyped-calls
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from twinmoe._whole_model import Routing
 from twinmoe.jax._arguments import spec_of
 from twinmoe.jax._modules import ARRAYS, MoeBlock, PackedModule, Replayed, assign
 from twinmoe.jax._packing import FRONTEND
+from twinmoe.jax._tensor_parallel import find_axes, reshard
 
 
 def _find(model: nnx.Module, kind: Any) -> dict[str, Any]:
@@ -94,16 +95,23 @@ def replay_routing(model: nnx.Module, ids: jax.Array) -> Iterator[None]:
         _whole_model.check_ran(name, share.uses - uses, "replay_routing")
 
 
-def _keep(array: Any, like: Any) -> Any:
-    """One that lies on other devices is spread over all of the weights' for the time being."""
-    array = array if isinstance(array, jax.Array) else jnp.array(array)
+def _keep(lent: bool, array: Any, like: Any) -> Any:
+    """Moves it to the weights, however its sender has it sharded.
+
+    JAX's arrays are not overwritten, but they may be donated. So it is copied if the model is to
+    hold it, or if it is only `lent` until the sender makes the next.
+    """
+    # A stack of experts has one axis less than their codes. What has fewer goes to every device.
+    axes = array.ndim if array.ndim >= like.ndim - 1 else 0
     if isinstance(like, jax.core.Tracer) or isinstance(array, jax.core.Tracer):
-        return array
+        return reshard(jnp.asarray(array), jax.typeof(like).sharding.mesh, *find_axes(like)[:axes])
+    if lent or array.shape == like.shape:
+        array = array.copy()
     home = like.sharding
-    if not array.committed or array.sharding.device_set == home.device_set:
-        return array
+    if isinstance(home, jax.NamedSharding):
+        home = home.update(spec=jax.P(*home.spec[:axes]))
     return jax.device_put(
-        array, home.update(spec=jax.P()) if isinstance(home, jax.NamedSharding) else home
+        array, home if like.committed or getattr(array, "committed", False) else None
     )
 
 
@@ -139,5 +147,6 @@ def update_weights(
         if isinstance(node, PackedModule) or isinstance(node.get_value(), jax.Array)
     ]
     check_steps((module.tree for module in modules), scales)
-    frontend = _updating.Frontend(spec_of, _keep, jnp.stack, partial(_quantize, scales))
+    keep = partial(_keep, not isinstance(weights, Collection))
+    frontend = _updating.Frontend(spec_of, keep, jnp.stack, partial(_quantize, scales))
     _updating.update_weights(frontend, modules, weights)

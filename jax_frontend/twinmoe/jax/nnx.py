@@ -10,6 +10,7 @@ import jax
 from twinmoe._specs import check_type
 from twinmoe._weights.state import check_lora_scale, describe_lora
 from twinmoe.jax import _state as _device_state
+from twinmoe.jax._meshes import find_sharding
 from twinmoe.jax._modules import ARRAYS, Linear, MoeBlock, PackedModule, assign, check_names
 from twinmoe.jax._whole_model import record_routing, replay_routing, set_options, update_weights
 
@@ -68,8 +69,7 @@ def describe_state(model: nnx.Module) -> dict[str, Any]:
     """The shapes, dtypes and shardings of `export_state`, for Orbax to restore into."""
 
     def describe(array: Any) -> Any:
-        sharding = getattr(array, "sharding", None)  # NumPy's have none
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)  # type: ignore[no-untyped-call]
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=find_sharding(array))  # type: ignore[no-untyped-call]
 
     return _collect(model, _device_state.describe_state, describe)
 
@@ -78,14 +78,18 @@ def import_state(model: nnx.Module, state: Mapping[str, Any]) -> None:
     """Replaces all of a model's variables, or none, by those of an `export_state`."""
     modules, others = _take_apart(model)
     wanted = describe_state(model)
+    check_type("state", state, Mapping)
     check_names(state, wanted.keys())
+    for name, entry in state.items():
+        if not isinstance(entry, jax.Array | np.ndarray):
+            raise TypeError(f"{name} must be a JAX or NumPy array, not {type(entry).__name__}")
     updates = []
     for name, variable in others.items():
         if (shape := state[name].shape) != wanted[name].shape:
             raise ValueError(
                 f"{name} must have shape {list(wanted[name].shape)}, not {list(shape)}"
             )
-        updates.append((variable, state[name]))
+        updates.append((variable, state[name].copy()))  # its owner may overwrite or donate it
     for prefix, module in modules.items():
         check_lora_scale(module._lora_scale, state, prefix)
         arrays = _device_state.from_state(module._tree(), state, prefix)

@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from twinmoe._checkpoints.matrix import GROUP_STEP
 from twinmoe._specs import E4M3
-from twinmoe._weights.formats import FORMATS
+from twinmoe._weights.formats import FORMATS, GROUP_STEP
 
 _FLOAT_INPUTS = {"type": "float", "symmetric": True}
 # "local": the global scale is stored, and each group's own is found at run time.
