@@ -49,6 +49,7 @@ _SIZES = {
         moe_shared_expert_intermediate_size""",
     128: "hidden_size",
     0.08: "initializer_range",  # so that the experts weigh as much as the residual
+    0.125: "attention_multiplier",  # Granite's default of 1 lets float16's rounding grow to 1%
     1.25: "swiglu_limit",  # so that it clamps
     1.5: "routed_scaling_factor",
 }
