@@ -77,7 +77,7 @@ def test_a_program_for_another_layout_is_refused(monkeypatch):
     monkeypatch.setattr(tm._ffi, "OVERLOAD", "layout1")
     jax.clear_caches()
     try:
-        with pytest.raises(Exception, match="export it again"):
+        with pytest.raises(REFUSED, match="export it again"):
             jax.block_until_ready(linear(x, weight))
     finally:
         jax.clear_caches()

@@ -220,10 +220,11 @@ def test_a_wrong_state_is_named_and_changes_nothing(folder):
         (state | {order: state[order] * 0}, f"{order} must hold each column's index once"),
         (state | {codes: state[codes][:, :16]}, f"{codes} must have shape"),
         (state | {"scale": np.ones(3)}, r"scale must have shape \[4\]"),
-        (state | {"scale": [1.0] * 4}, "scale must be a JAX or NumPy array, not list"),
     ):
-        with pytest.raises((TypeError, ValueError), match=message):
+        with pytest.raises(ValueError, match=message):
             import_state(model, changed)
+    with pytest.raises(TypeError, match="scale must be a JAX or NumPy array, not list"):
+        import_state(model, state | {"scale": [1.0] * 4})
     assert_same(model, blank(source))
 
 

@@ -145,8 +145,11 @@ def test_experts_over_one_axis_and_channels_over_another(folder, mesh):
     halves = [tm.load_block(folder, 1, tensor_shard=(rank, 2)) for rank in range(2)]
     for name, held in ("experts", 2), ("shared", 1):
         want = jax.tree.map(lambda *a: np.stack(a), *(getattr(half, name) for half in halves))
-        shards = getattr(block, name)._shards
-        assert_same(shards, replace(want, _identity=shards._identity))  # which is the whole's
+        if name == "experts":
+            want = replace(
+                want, _identity=np.stack([tm.load_block(folder, 1).experts._identity] * 2)
+            )
+        assert_same(getattr(block, name)._shards, want)
         shapes = {
             a.sharding.shard_shape(a.shape)[:2] for a in jax.tree.leaves(getattr(block, name))
         }

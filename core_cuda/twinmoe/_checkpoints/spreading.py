@@ -128,11 +128,15 @@ class Spread(Generic[Array]):
         self, layer: StoredLayer, router: bytes
     ) -> Iterator[tuple[Place | int, Target[Array], StoredExperts]]:
         share = len(layer.experts.projections) // len(self.ranks.wanted)
+        # Shards that stay in one array cannot be mixed up, so they keep the whole's identity.
+        if self.shard_axis:
+            identity = loading.stamp(layer, router).identity
         for cut in sorted({cut for _, cut in self.targets}):
             own = cut_layer(layer, cut, self.cuts, self.cuts_label)
-            # Shards that stay in one array cannot be mixed up, so they keep the whole's identity.
-            identity = loading.stamp(layer if self.shard_axis else own, router).identity
-            experts = replace(own.experts, identity=identity)
+            if self.shard_axis:
+                experts = replace(own.experts, identity=identity)
+            else:
+                experts = loading.stamp(own, router)
             holders = {rank: each for (rank, c), each in self.targets.items() if c == cut}
             for rank, target in holders.items():
                 first = self.ranks.wanted.index(rank) * share

@@ -134,11 +134,15 @@ def _run(function: Any, array: jax.Array, cut: Cut, sharding: Any) -> jax.Array:
     return result
 
 
-def describe_joined(like: jax.ShapeDtypeStruct, cut: Cut) -> jax.ShapeDtypeStruct:
+def describe_joined(like: jax.ShapeDtypeStruct, cut: Cut | None) -> jax.ShapeDtypeStruct:
     """The mesh axes of the shards split the axis that was cut, if they divide it."""
-    blank = jax.ShapeDtypeStruct(like.shape, like.dtype)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        shape = jax.eval_shape(partial(_join, cut=cut), blank).shape
+    if cut is None:
+        return like
+    shape = [*like.shape[: cut.lead], *like.shape[cut.lead + 1 :]]
+    if cut.axis is not None:
+        held = cut.list_held()
+        fields = len(held) // (cut.shards * shape[cut.axis])
+        shape[cut.axis] = (int(held.max()) + 1) // fields
     if isinstance(sharding := like.sharding, NamedSharding):
         spec = [*sharding.spec, *[None] * (like.ndim - len(sharding.spec))]
         axes = spec.pop(cut.lead)

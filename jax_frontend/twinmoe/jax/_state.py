@@ -97,10 +97,6 @@ def _find_cut(tree: Any, name: str) -> _joining.Cut | None:
     return _joining.find_cut(node, _count_leading(tree) - 1, name)
 
 
-def _describe_joined(tree: Any, name: str, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return _joining.describe_joined(like, cut) if (cut := _find_cut(tree, name)) else like
-
-
 def _describe_entries(tree: Any) -> dict[str, jax.ShapeDtypeStruct]:
     """An entry lies as the node does that it comes from: only their leading axes are sharded."""
     shapes = jax.eval_shape(_unpack, _blank(tree))
@@ -116,7 +112,8 @@ def _describe_entries(tree: Any) -> dict[str, jax.ShapeDtypeStruct]:
 
 def describe_state(tree: Any) -> dict[str, Any]:
     entries = _describe_entries(tree).items()
-    return _add_description(tree, {n: _describe_joined(tree, n, like) for n, like in entries})
+    joined = {name: _joining.describe_joined(like, _find_cut(tree, name)) for name, like in entries}
+    return _add_description(tree, joined)
 
 
 def to_state(tree: Any) -> dict[str, Any]:
@@ -153,8 +150,8 @@ def from_state(tree: Any, state: Mapping[str, Any], prefix: str) -> list[jax.Arr
     _state.check_description(label, np.asarray(state[label]), _describe_whole(tree), **dtypes)
     entries = {}
     for name, like in wanted.items():
-        label, cut, whole = prefix + name, _find_cut(tree, name), _describe_joined(tree, name, like)
-        array = state[label]
+        label, cut = prefix + name, _find_cut(tree, name)
+        array, whole = state[label], _joining.describe_joined(like, cut)
         check_array(label, Spec(array.shape, array.dtype.name), whole.shape, (whole.dtype.name,))
         _check_values(label, array, _count_leading(tree) - bool(cut))
         array = jax.device_put(array, whole.sharding)
