@@ -4,13 +4,16 @@ import argparse
 import json
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from statistics import geometric_mean
 
 from bench import serving
 from bench.harness.report import SUBJECT, markdown
-from bench.serving.models import MODELS, TINY, Config
+from bench.serving.models import MODELS, RIVALS, TINY, Config
 
 # The engine stays in the process that times it, and reaches nothing beyond this machine.
 _ENVIRONMENT = {
@@ -37,8 +40,8 @@ def _parse() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    backends = [SUBJECT, "marlin", "humming"]
-    add("--backends", nargs="+", default=backends, help="twinmoe, or values of --moe-backend")
+    add("--backends", nargs="+", help="twinmoe, or values of --moe-backend; by default the model's")
+    add("--step", choices=["compile", "time"], help="only fill the back ends' caches, or only time")
     add("--batches", nargs="+", type=int, default=[1, 8, 32])
     add("--prefill", type=int, default=4096, help="tokens")
     add("--tiny", action="store_true", help="two narrow layers, to try it out")
@@ -47,13 +50,28 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _measure(args: argparse.Namespace, model: str, backend: str) -> Config:
+def _import_engine(backend: str) -> None:
+    switch = str(int(backend == SUBJECT))
+    os.environ.update(_DEFAULTS | dict(os.environ) | _ENVIRONMENT, VLLM_USE_TWINMOE=switch)
+    import_module("bench.serving.engine")
+
+
+@contextmanager
+def _processes(backends: Sequence[str]) -> Iterator[list[ProcessPoolExecutor]]:
+    """One for each engine. They import vLLM side by side, which takes as long as a start-up."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in backends]
+        wait([each.submit(_import_engine, b) for each, b in zip(processes, backends, strict=True)])
+        yield processes
+
+
+def _measure(args: argparse.Namespace, model: str, backend: str, **changes: int) -> Config:
     """Runs in the engine's process."""
-    ours = backend == SUBJECT
-    os.environ.update(_DEFAULTS | dict(os.environ) | _ENVIRONMENT, VLLM_USE_TWINMOE=str(int(ours)))
     from bench.serving import engine
 
-    config = MODELS[model] | (TINY if args.tiny else {})
+    ours = backend == SUBJECT
+    config = MODELS[model] | (TINY if args.tiny else {}) | changes
     result = engine.measure(
         config, "auto" if ours else backend, args.batches, args.prefill, args.llm
     )
@@ -76,19 +94,40 @@ def table(model: str, columns: list[str], results: dict[str, Config]) -> str:
     return markdown(lines)
 
 
-def main() -> int:
-    args, status = _parse(), 0
+def _succeeded(run: Future[Config], model: str, backend: str) -> bool:
+    if error := run.exception():
+        print(f"FAILED: {model} with {backend}: {error!r}", flush=True)
+    return error is None
+
+
+def _compile(args: argparse.Namespace, engines: list[tuple[str, str]]) -> bool:
+    """Two layers need the same kernels as all, and leave room to run every engine at once."""
+    with _processes([backend for _, backend in engines]) as processes:
+        runs = [
+            process.submit(_measure, args, *engine, num_hidden_layers=2, vocab_size=4096)
+            for process, engine in zip(processes, engines, strict=True)
+        ]
+        return sum(not _succeeded(run, *e) for run, e in zip(runs, engines, strict=True)) == 0
+
+
+def _time(args: argparse.Namespace, engines: list[tuple[str, str]]) -> bool:
     columns = [*(f"decode {batch}, ms" for batch in args.batches), f"prefill {args.prefill}, ms"]
     results: dict[str, dict[str, Config]] = {model: {} for model in args.models}
-    for model, by_backend in results.items():
-        for backend in args.backends:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                try:
-                    by_backend[backend] = process.submit(_measure, args, model, backend).result()
-                except Exception as error:
-                    print(f"FAILED: {model} with {backend}: {error!r}", flush=True)
-                    status = 1
+    with _processes([backend for _, backend in engines]) as processes:
+        for process, (model, backend) in zip(processes, engines, strict=True):
+            if _succeeded(run := process.submit(_measure, args, model, backend), model, backend):
+                results[model][backend] = run.result()
+            process.shutdown()  # which frees the GPU
             if args.json:
                 args.json.write_text(json.dumps({"columns": columns, "results": results}, indent=1))
+    for model, by_backend in results.items():
         print(f"{table(model, columns, by_backend)}\n", flush=True)
-    return status
+    return sum(map(len, results.values())) == len(engines)
+
+
+def main() -> int:
+    args = _parse()
+    engines = [(m, each) for m in args.models for each in args.backends or [SUBJECT, *RIVALS[m]]]
+    compiled = args.step == "time" or _compile(args, engines)
+    timed = args.step == "compile" or _time(args, engines)
+    return int(not (compiled and timed))

@@ -65,7 +65,7 @@ def _start(config: Config, backend: str, batches: list[int], prefill: int, extra
         "max_num_seqs": max(batches),
         "max_num_batched_tokens": tokens,
         "kv_cache_memory_bytes": 4 * tokens * per_token,
-        "gpu_memory_utilization": 0.5,
+        "gpu_memory_utilization": 0.01,  # with the cache's size given, only a check of free memory
         "kernel_config": {"moe_backend": backend, **dict.fromkeys(warm_ups, False)},
     } | (
         {"compilation_config": {"mode": 0, **graphs}, "attention_backend": "TRITON_ATTN"}

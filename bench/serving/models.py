@@ -70,3 +70,10 @@ MODELS = {
     ),
     "gpt-oss-mxfp4": _GPT_OSS_20B,
 }
+# vLLM's own back ends that contend for the best on Hopper, by their names in --moe-backend.
+RIVALS = {
+    "qwen3-int4": ("marlin", "humming"),
+    "qwen3-fp8": ("triton", "deep_gemm", "humming"),
+    "qwen3-nvfp4": ("marlin", "humming"),
+    "gpt-oss-mxfp4": ("triton", "marlin", "humming"),
+}

@@ -29,7 +29,9 @@ def test_a_tiny_run(tmp_path, model):
     llm = json.dumps(
         extension | {"hf_overrides": {"sliding_window": 1024}} if "gpt" in model else extension
     )
-    options = f"--tiny --backends twinmoe --batches 1 4 --prefill 64 --models {model}".split()
+    options = (
+        f"--tiny --step time --backends twinmoe --batches 1 4 --prefill 64 --models {model}".split()
+    )
     subprocess.run(
         [sys.executable, "-m", "bench.serving", *options, "--llm", llm, "--json", tmp_path / "out"],
         env=os.environ | environment("cpu", tmp_path),
