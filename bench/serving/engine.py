@@ -29,7 +29,10 @@ def _fill(name: str, tensor: torch.Tensor, generator: torch.Generator) -> None:
         by_dtype = {torch.uint8: 127 - shift, torch.float8_e4m3fn: 1}
         tensor.fill_(by_dtype.get(tensor.dtype, 2.0**-shift))
     elif not tensor.is_floating_point():
-        tensor.view(torch.uint8).random_(generator=generator)
+        # An int4 code of 0 stands for -8, whose bias would drive all tokens to the same experts.
+        codes = tensor.view(torch.uint8)
+        low, high = (torch.empty_like(codes).random_(1, 16, generator=generator) for _ in range(2))
+        codes.copy_(low | high << 4)
     elif tensor.itemsize == 1:
         tensor.copy_(
             torch.empty_like(tensor, dtype=torch.bfloat16).normal_(0, 3, generator=generator)

@@ -74,6 +74,7 @@ def _slept(rank, world, folder, prompts, options):
 
 @pytest.mark.parametrize("engine", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_sleep_and_wake(engine, generated):
+    """Needs the GPU to itself: vLLM asserts that the whole GPU's free memory grows."""
     assert generated("qwen3_moe", "ct-int4").ask(engine, _slept).ops
 
 
@@ -212,6 +213,31 @@ def test_the_batched_format_in_fp8(engine, generated):
     (got,) = engine(_through_in_fp8, model.folder, model.prompts, {})
     model.check_fp8(got)
     assert got.ops == ["moe_batched_out"]
+
+
+def _as_a_large_batch(rank, world, folder, prompts, options):
+    """The prompts count as a large batch on Hopper."""
+    from twinmoe.vllm import _kernels
+
+    with (
+        running(world, folder, **options) as engine,
+        mock.patch.object(_kernels, "_is_hopper", return_value=True),
+        mock.patch.object(_kernels, "_FEWEST_FP8_ROWS", 4),
+    ):
+        return engine.answer(prompts)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen3_moe", "fp8-block"), ("mixtral", "ct-fp8-row")]
+)
+def test_large_batches_take_an_fp8_checkpoints_activations(engine, generated, family, format):
+    model = generated(family, format)
+    (got,) = engine(_as_a_large_batch, model.folder, model.prompts, {})
+    model.check_fp8(got)
+
+
+def test_large_batches_keep_16_bits_for_other_checkpoints(engine, generated):
+    generated("qwen3_moe", "ct-int4").ask(engine, _as_a_large_batch)
 
 
 def _invariant(rank, world, folder, prompts, options):

@@ -1,5 +1,6 @@
 """twinmoe as the experts between vLLM's dispatch and combine, in both activation formats."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,8 +14,28 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceDelegate,
     TopKWeightAndReduceNoOP,
 )
+from vllm.platforms import current_platform
 
 Shape = tuple[int, ...]
+
+_FP8_RECIPES = {"fp8_block": "fp8", "fp8": "fp8_token", "fp8_tensor": "fp8_token"}
+_FEWEST_FP8_ROWS = 128  # of an expert. With fewer, 16-bit activations are as fast, and more exact.
+
+
+@functools.cache
+def _is_hopper() -> bool:
+    return bool(current_platform.is_device_capability(90))
+
+
+def choose_options(experts: tm.Experts[Tensor], rows: float) -> dict[str, Any]:
+    """For a call that gives an expert `rows` on average.
+
+    vLLM takes FP8 experts only from checkpoints that were made for FP8 activations.
+    """
+    invariant = envs.VLLM_BATCH_INVARIANT
+    quantizes = rows >= _FEWEST_FP8_ROWS and not invariant and _is_hopper()
+    recipe = _FP8_RECIPES.get(experts.format) if quantizes else None
+    return {"batch_invariant": invariant, "activations": recipe}
 
 
 class Experts(mk.FusedMoEExpertsModular):
@@ -57,7 +78,9 @@ class Experts(mk.FusedMoEExpertsModular):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
-        options: dict[str, Any] = {"batch_invariant": envs.VLLM_BATCH_INVARIANT, "out": output}
+        # In the batched format the ids are this rank's own. Others are likely to send as many.
+        rows = topk_ids.numel() * (self.num_dispatchers or 1) / global_num_experts
+        options = choose_options(self.experts, rows) | {"out": output}
         if a1q_scale is not None:
             options |= {"x_scales": a1q_scale, "dtype": output.dtype, "activations": "fp8"}
         if self.max_num_tokens is None:
@@ -67,10 +90,8 @@ class Experts(mk.FusedMoEExpertsModular):
             )
             tm.moe(hidden_states, self.experts, topk_ids, weights, expert_map=expert_map, **options)
         else:
-            # Other ranks are likely to send as many tokens as this one.
-            expected = topk_ids.numel() * self.num_dispatchers / global_num_experts
             counts = expert_tokens_meta.expert_num_tokens
-            tm.moe_batched(hidden_states, self.experts, counts, expected_count=expected, **options)
+            tm.moe_batched(hidden_states, self.experts, counts, expected_count=rows, **options)
 
 
 class StandardExperts(Experts):

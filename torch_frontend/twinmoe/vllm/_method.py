@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import twinmoe.torch as tm
 from twinmoe.vllm import _formats, _kernels, _support, _weights
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -100,8 +99,8 @@ class Method(FusedMoEMethodBase):
 
     def run(self, layer: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         assert self.experts is not None
-        options = {"batch_invariant": envs.VLLM_BATCH_INVARIANT, "expert_map": layer.expert_map}
-        return tm.moe(x, self.experts, ids, weights, **options)
+        options = _kernels.choose_options(self.experts, ids.numel() / layer.global_num_experts)
+        return tm.moe(x, self.experts, ids, weights, expert_map=layer.expert_map, **options)
 
     def apply(
         self,

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import twinmoe.torch as tm
+from twinmoe.vllm._kernels import choose_options
 from twinmoe.vllm._method import Method
 from vllm import envs
 from vllm.forward_context import get_forward_context
@@ -85,7 +86,8 @@ class TwinmoeRunner(MoERunner):
         if padding is None and layer.expert_map is None:
             assert method.experts is not None
             block = tm.Block(router=router, experts=method.experts)
-            return tm.moe_block(x, block, batch_invariant=envs.VLLM_BATCH_INVARIANT)
+            rows = x.shape[0] * router.top_k / layer.global_num_experts
+            return tm.moe_block(x, block, **choose_options(method.experts, rows))
         ids, weights = tm.route(x, router)
         if padding is not None:
             ids.masked_fill_(padding[:, None], -1)
