@@ -70,8 +70,9 @@ def headline(run: Results) -> str:
     peers = {name for case in run.rows for name in PEERS if run.time(case, tokens[0], name)}
     rivals = ["vLLM's Marlin"] * ("marlin" in peers) + ["Humming"] * bool(peers - {"marlin"})
     sentence = (
-        f"On an {run.device} the routed layer is {geometric_mean(speedups.values()):.2f} times as "
-        f"fast as {'the better of ' * (len(rivals) > 1)}{' and '.join(rivals)}, over "
+        f"With 16-bit activations on an {run.device} the routed layer is "
+        f"{geometric_mean(speedups.values()):.2f} times as fast as "
+        f"{'the better of ' * (len(rivals) > 1)}{' and '.join(rivals)}, over "
         f"{len({case for case, _ in cells})} model shapes and {text.span(tokens, 'd')} tokens, and "
         f"{_means(run, speedups)[0]:.2f} times at {text.count_tokens(tokens[0])}. "
         f"{_verdict(cells)}"

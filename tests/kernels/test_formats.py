@@ -92,10 +92,11 @@ def test_more_tiles_than_sms(scheme):
 
 @pytest.mark.gpu
 @each_dtype
-def test_more_tiles_than_sms_with_folded_scales(dtype):
+@pytest.mark.parametrize("format", ["int4", "int4_asym"])
+def test_more_tiles_than_sms_with_folded_scales(format, dtype):
     """A bias would rule those out. The sizes take 256x96 twice, then 256x112 and 256x176."""
     batches = [(tokens, dtype) for tokens in (2200, 3000, 3600, 6000)]
-    check_many_tiles(random_layer(3, 592, 272), batches)
+    check_many_tiles(random_layer(3, 592, 272, Scheme(format)), batches)
 
 
 def make_dense(scheme, fields, scales, **others):

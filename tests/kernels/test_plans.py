@@ -125,6 +125,15 @@ def test_short_groups_fold_their_scales_in_large_batches():
         assert not any("folded" in kernel for kernel in kernels(launches))
 
 
+def test_zero_points_fold_where_a_pass_can_sum_the_inputs():
+    scheme = Scheme("int4_asym", 32, "bfloat16")
+    assert set(kernels(gemms(plan_moe(QWEN3, 4096, scheme)))) == {"wgmma.int4_asym.256x176.folded"}
+    for tokens, folds in (768, False), (1024, True):
+        assert ("to_float16" in kernels(plan_moe(QWEN3, tokens, scheme))) == folds
+    unfolded = gemms(plan_moe(QWEN3, 4096, scheme, dtype="float16"))
+    assert set(kernels(unfolded)) == {"wgmma.int4_asym.256x176.short"}
+
+
 def test_fp8_activations_take_the_fp8_cores_with_many_rows():
     scheme = Scheme("fp8_block", 128, "float32")
     many, few = (plan_moe(QWEN3, tokens, scheme, activations="fp8") for tokens in (8192, 256))

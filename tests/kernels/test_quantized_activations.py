@@ -81,9 +81,11 @@ def test_split_k_quantizes_its_outputs_once(backend):
 
 @every_kernel
 @each_recipe
-@pytest.mark.parametrize("act_order", [None, "all"])
-def test_a_batch_that_folds_its_scales(backend, activations, act_order):
-    layer = random_layer(2, 64, 32, act_order=act_order)
+@pytest.mark.parametrize(
+    ("format", "act_order"), [("int4", None), ("int4", "all"), ("int4_asym", "down")]
+)
+def test_a_batch_that_folds_its_scales(backend, activations, format, act_order):
+    layer = random_layer(2, 64, 32, Scheme(format), act_order=act_order)
     x, ids, weights = layer.inputs(70, 2)
     y = backend.moe(x, layer.experts, ids, weights, activations=activations)
     check(y, layer, (x, ids, weights), activations)

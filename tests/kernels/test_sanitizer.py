@@ -68,6 +68,9 @@ def test_folded_scales(backend, hidden, dtype):
     layer = random_layer(2, hidden, 80, hidden_act="gelu")
     for tokens in 50, 70, 97:
         layer.check(backend, *layer.inputs(tokens, 2, dtype))
+    layer = random_layer(2, hidden, 80, Scheme("int4_asym"))
+    for tokens in 60, 97, 170:
+        layer.check(backend, *layer.inputs(tokens, 2, dtype))
 
 
 @pytest.mark.parametrize(

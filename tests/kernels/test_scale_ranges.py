@@ -1,7 +1,7 @@
 """Hopper keeps sums in units that follow the scales, and no range of scales or tokens may show it.
 
-Long groups rescale the sums. From 48 rows to an expert, short ones go into float16 weights, and
-from 64 those that cannot rescale the sums too.
+Long groups rescale the sums. From 48 rows to an expert, or 56 with zero points, short ones go into
+float16 weights, and from 64 those that cannot rescale the sums too.
 """
 
 from dataclasses import replace
@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.harness import assert_same_bits, each_dtype, only
 from tests.support.layers import INT4, INT4_ASYM, Layer, Scheme, random_layer
-from tests.support.storage import to_words
+from tests.support.storage import to_fields, to_words
 from tests.support.uneven_scales import late_small, with_scales
 from twinmoe._weights.packing import Stored
 
@@ -76,7 +76,7 @@ def test_a_broken_scale_is_not_hidden(backend, scheme, tokens, rows, scale):
 
 @pytest.mark.parametrize("act_order", [None, "all", "apart"])
 @pytest.mark.parametrize("weight_inputs", [False, True])
-@pytest.mark.parametrize("scheme", [INT4, INT4_ASYM], ids=str)
+@pytest.mark.parametrize("scheme", [INT4, INT4_ASYM, Scheme("int4_asym")], ids=str)
 def test_tokens_beyond_float16(backend, scheme, weight_inputs, act_order):
     layer = random_layer(2, 144, 80, scheme, weight_inputs=weight_inputs, act_order=act_order)
     x, ids, weights = layer.inputs(TOKENS, 2, "float32")
@@ -86,8 +86,9 @@ def test_tokens_beyond_float16(backend, scheme, weight_inputs, act_order):
 
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(8272, 32), (32, 8272)])
-def test_rows_longer_than_registers_hold(backend, hidden, intermediate):
-    layer = random_layer(1, hidden, intermediate)
+@pytest.mark.parametrize("format", ["int4", "int4_asym"])
+def test_rows_longer_than_registers_hold(backend, format, hidden, intermediate):
+    layer = random_layer(1, hidden, intermediate, Scheme(format))
     x, ids, weights = layer.inputs(TOKENS, 1)
     x[:, -1] = 64
     layer.check(backend, x, ids, weights)
@@ -111,6 +112,41 @@ def test_no_weight_is_rounded(backend, dtype, steps, tokens, rows):
     up, down = Stored(to_words(up_codes, 4), up_scales), Stored(to_words(codes, 4), scales)
     y = run_on_ones(backend, Scheme(dtype=dtype), up, down, tokens, rows)
     assert_same_bits(y, np.full((rows, 64), (7 / steps) ** 2, "bfloat16"))
+
+
+@each_height
+@pytest.mark.parametrize("zero", [0, 15])
+def test_no_weight_is_rounded_beside_a_zero_point(backend, zero, tokens, rows):
+    """15 times these significands has 12 bits, which is one more than float16 holds."""
+    zeros, scales = np.full((1, 64, 2), zero, np.uint8), np.ones((1, 64, 2), "bfloat16")
+    codes = zeros.repeat(32, axis=2)
+    up_codes, up_scales = codes.copy(), scales.copy()
+    up_codes[..., [0, 32]] = 15 - zero
+    up_scales[...] = np.array([255, -254]) / 128 * (-1 if zero else 1)
+    codes[..., 0], scales[..., 0] = zero + (-1 if zero else 1), -1 if zero else 1
+    up, down = (
+        Stored(to_words(up_codes, 4), up_scales, zeros),
+        Stored(to_words(codes, 4), scales, zeros),
+    )
+    y = run_on_ones(backend, Scheme("int4_asym"), up, down, tokens, rows)
+    assert_same_bits(y, np.full((rows, 64), (15 / 128) ** 2, "bfloat16"))
+
+
+@each_height
+def test_an_outlier_that_meets_a_zero_point_leaves_no_trace(backend, tokens, rows):
+    """Folded scales multiply it by code - 8, and take that off again with its group's sum."""
+
+    def with_zero_weights(matrix):
+        fields = to_fields(matrix.codes, 4)
+        fields[..., 7] = matrix.zeros[..., 0]
+        return matrix._replace(codes=to_words(fields, 4))
+
+    plain = random_layer(1, 272, 80, Scheme("int4_asym"))
+    layer = replace(plain, stored=(*map(with_zero_weights, plain.stored[:2]), plain.stored[2]))
+    x, ids, weights = layer.inputs(tokens, 1)
+    ids[rows:] = -1
+    x[:, 7] = 2**12
+    layer.check(backend, x, ids, weights)
 
 
 @each_height

@@ -25,6 +25,9 @@ FOLDED_LOADS = {
 }
 
 
+each_folded_format = pytest.mark.parametrize("format", ["int4", "int4_asym"])
+
+
 @each_dtype
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_every_width(backend, scheme, dtype):
@@ -35,28 +38,31 @@ def test_every_width(backend, scheme, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("stages", FOLDED_LOADS)
-def test_every_width_with_folded_scales(backend, stages, dtype):
-    layer = with_scales(random_layer(10, 384, 256), late_small)
+@each_folded_format
+def test_every_width_with_folded_scales(backend, format, stages, dtype):
+    layer = with_scales(random_layer(10, 384, 256, Scheme(format)), late_small)
     layer.check(backend, *layer.loaded_inputs(FOLDED_LOADS[stages], dtype))
 
 
 @pytest.mark.parametrize("group_size", [32, 64])
 @pytest.mark.parametrize("factor", [2.0**12, 2.0**-12], ids=["large", "small"])
 @pytest.mark.parametrize("k_block", range(5))
-def test_a_far_scale_in_any_k_block(backend, k_block, factor, group_size):
+@each_folded_format
+def test_a_far_scale_in_any_k_block(backend, format, k_block, factor, group_size):
     """One vote covers both k-blocks of a k-tile. The last has one."""
 
     def change(scales):
         far = np.arange(scales.shape[-1]) == (k_block * 128 + 64) // group_size
         return scales * np.where(far, factor, 1)
 
-    layer = with_scales(random_layer(1, 640, 32, Scheme("int4", group_size)), change)
-    layer.check(backend, *layer.inputs(50, 1))
+    layer = with_scales(random_layer(1, 640, 32, Scheme(format, group_size)), change)
+    layer.check(backend, *layer.inputs(60, 1))
 
 
 @pytest.mark.parametrize("stages", FOLDED_LOADS)
-def test_folded_scales_in_a_run_of_tiles(backend, stages):
-    layer = random_layer(10, 2048, 32)
+@each_folded_format
+def test_folded_scales_in_a_run_of_tiles(backend, format, stages):
+    layer = random_layer(10, 2048, 32, Scheme(format))
     layer.check(backend, *layer.loaded_inputs(FOLDED_LOADS[stages]))
 
 
@@ -81,3 +87,10 @@ def test_padding_changes_no_bit(backend, group_size, hidden):
         len(x),
         [3, 40],
     )
+
+
+@pytest.mark.parametrize("formats", [("int4", "int4_asym"), ("int4_asym", "int4")], ids="-".join)
+def test_folded_scales_with_zero_points_in_one_gemm(backend, formats):
+    up, down = map(Scheme, formats)
+    layer = random_layer(10, 272, 144, up, down_scheme=down)
+    layer.check(backend, *layer.loaded_inputs(FOLDED_LOADS["two stages"]))

@@ -163,7 +163,8 @@ def test_rewriting_fills_what_is_recorded_and_a_change_makes_it_stale(root):
     assert pages.find_stale(root) == []
     readme, page = ((root / name).read_text() for name in pages.PAGES)
     assert readme.startswith(
-        "before\n<!-- bench: headline -->\n\nOn an a GPU the routed layer is 1.41"
+        "before\n<!-- bench: headline -->\n\n"
+        "With 16-bit activations on an a GPU the routed layer is 1.41"
     )
     assert readme.endswith("\n\n<!-- end -->\nafter\n")
     assert "old" not in page

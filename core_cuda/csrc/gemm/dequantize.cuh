@@ -15,7 +15,8 @@
 namespace twinmoe::gemm {
 
 // Int4 whose bfloat16 scales go into the weights. The products have 11 bits, which float16 holds.
-struct FoldedInt4 : Int4 {};
+template <bool ZeroPoints>
+struct FoldedInt4 : Integer<4, ZeroPoints> {};
 
 // The bytes of up to four consecutive rows, of which the fragment has `first` and the next.
 struct RowBytes {
@@ -37,8 +38,8 @@ template <class T, class Codec>
 constexpr int kShortfall = 0;
 template <class T, int Bits, bool ZeroPoints>
 constexpr int kShortfall<T, Integer<Bits, ZeroPoints>> = -kMinExponent<T> - kMaxExponent<T>;
-template <class T>
-constexpr int kShortfall<T, FoldedInt4> = kShortfall<Float16, Int4>;
+template <class T, bool ZeroPoints>
+constexpr int kShortfall<T, FoldedInt4<ZeroPoints>> = kShortfall<Float16, Int4>;
 template <class T>
 constexpr int kShortfall<T, Nvfp4> = 7;
 
@@ -87,8 +88,10 @@ __device__ __forceinline__ WeightFragment<T> dequantize(Integer<Bits, ZeroPoints
   });
 }
 
-template <class T>
-__device__ __forceinline__ WeightFragment<T> dequantize(FoldedInt4, const uint32_t* words,
+// It takes off 8 in any case; forward/zero_points.cuh adds the rest.
+template <class T, bool ZeroPoints>
+__device__ __forceinline__ WeightFragment<T> dequantize(FoldedInt4<ZeroPoints>,
+                                                        const uint32_t* words,
                                                         uint32_t row_params) {
   static_assert(std::is_same_v<T, Float16>);
   const WeightFragment<T> codes = dequantize<T>(Int4{}, words, 0);

@@ -88,6 +88,9 @@ struct Variant {
     return weights == Weights::kInt4Asym || weights == Weights::kInt8Asym;
   }
 
+  // See forward/zero_points.cuh.
+  constexpr bool takes_group_sums() const { return math == Math::kFolded && has_zero_points(); }
+
   constexpr bool tokens_on_m() const { return math == Math::kFp8Cores && bits() == 8; }
   constexpr int cluster() const { return math == Math::kFp8Cores ? kFp8Cluster : 1; }
 
@@ -184,6 +187,9 @@ constexpr Variant kVariants[] = {
     {kWgmma, kInt4, kTile256x96, kFolded},
     {kWgmma, kInt4, kTile256x112, kFolded},
     {kWgmma, kInt4, kTile256x176, kFolded},
+    {kWgmma, kInt4Asym, kTile256x96, kFolded, kAny, kBfloat16Only},
+    {kWgmma, kInt4Asym, kTile256x112, kFolded, kAny, kBfloat16Only},
+    {kWgmma, kInt4Asym, kTile256x176, kFolded, kAny, kBfloat16Only},
 
     // Hopper, dense layers with few tiles
     {kWgmma, kInt4, kTile128x128, k16Bit, kLong},

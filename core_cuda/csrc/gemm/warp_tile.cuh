@@ -17,7 +17,7 @@ template <class Activation, Variant V>
 struct WarpTile {
   using T = Activation;
   static constexpr bool kFolded = V.math == Math::kFolded, kFp8Cores = V.math == Math::kFp8Cores;
-  using Codec = std::conditional_t<kFolded, FoldedInt4, CodecOf<T, V.weights>>;
+  using Codec = std::conditional_t<kFolded, FoldedInt4<V.has_zero_points()>, CodecOf<T, V.weights>>;
   using Operand = std::conditional_t<kFolded, Float16, T>;  // of the 16-bit tensor cores
   using Layout = AtomLayout<Codec::kBits>;
 

@@ -64,7 +64,8 @@ class Planner {
   void convert(Projection& projection) {
     const auto rows = redirect_to_float16(problem_, workspace_, projection);
     if (!rows) return;
-    launches_.push_back(plan_to_float16(*rows, device_));
+    launches_.push_back(
+        plan_to_float16(*rows, workspace_.group_sums(problem_, projection), device_));
     wait_ = Pdl::kForAll, just_grouped_ = false;
   }
 

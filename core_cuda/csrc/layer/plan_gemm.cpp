@@ -95,7 +95,8 @@ forward::SharedLayout lay_out_shared(const forward::Geometry& geometry,
   layout.panels = rows / kMmaN * geometry.frag_n_bytes;
   if (projection.gathers) layout.panels = geometry.atoms * kAtom * sizeof(int);
   layout.stage_bytes =
-      round_up(layout.panels + geometry.panels * int(arguments.panel_bytes), geometry.alignment);
+      round_up(layout.panels + geometry.panels * int(arguments.panel_bytes) + geometry.sum_bytes,
+               geometry.alignment);
   layout.work_item_bytes = geometry.work_item_bytes;
   layout.pipeline_bytes = budget;
   // Each slice has room for its own partial accumulators. The first needs none, and takes those of
@@ -125,6 +126,7 @@ GemmLaunch plan_gemm(const GemmRequest& gemm, const gpu::Device& device) {
   const forward::Geometry geometry(kVariants[index]);
   forward::Arguments arguments = plan_loads(kVariants[index], problem, gemm.projection);
   arguments.unsorted = gemm.unsorted;
+  arguments.group_sums = gemm.workspace.group_sums(problem, gemm.projection);
   arguments.stream_k_scratch = {gemm.workspace.partials, gemm.arrivals};
   // A shared expert takes from the router only its gate.
   if (problem.routed ? gemm.pdl.reads_inputs_early() : gemm.projection.row_weights != nullptr)
@@ -138,20 +140,24 @@ GemmLaunch plan_gemm(const GemmRequest& gemm, const gpu::Device& device) {
   arguments.splits = occupancy.slices * occupancy.cluster / kVariants[index].cluster();
   if (occupancy.combines)
     arguments.combines = true, arguments.sum = *gemm.sum, arguments.splits = 1;
+  // compute-sanitizer takes a wgmma's two core matrices along K to be distinct, and so sees it read
+  // past the last stage's sums.
+  const int spare = geometry.sum_bytes;
   arguments.layout =
       lay_out_shared(geometry, arguments, tiling.fp8_cores() ? 16 : gemm.unsorted.table_bytes(),
-                     occupancy.shared_bytes / occupancy.slices / 128 * 128,
+                     (occupancy.shared_bytes - spare) / occupancy.slices / 128 * 128,
                      most_stages(problem, kVariants[index], arguments.k_tiles));
   plan_runs(arguments, kVariants[index], gemm.workspace.likely_blocks, occupancy.workers);
   // A shared tile's warps finish it in different workers, and could not quantize it together.
   arguments.stream_k = tiling.stream_k && arguments.run_length == 1 &&
                        gemm.projection.quantizing == Quantizing::kNone;
 
-  const gpu::LaunchConfig config{
-      .grid = {occupancy.workers, occupancy.cluster},
-      .threads = occupancy.slices * geometry.threads,
-      .shared_bytes = tiling.tile.decode() ? occupancy.shared_bytes : arguments.layout.bytes(),
-      .clustered = occupancy.cluster > 1};
+  const gpu::LaunchConfig config{.grid = {occupancy.workers, occupancy.cluster},
+                                 .threads = occupancy.slices * geometry.threads,
+                                 .shared_bytes = tiling.tile.decode()
+                                                     ? occupancy.shared_bytes
+                                                     : arguments.layout.bytes() + spare,
+                                 .clustered = occupancy.cluster > 1};
   return {config, index, problem.dtype, arguments};
 }
 

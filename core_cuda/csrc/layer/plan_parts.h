@@ -54,7 +54,8 @@ gpu::ClearLaunch plan_clear(gpu::Counters counters);
 gpu::GroupLaunch plan_group(const gpu::GroupArguments& arguments, const gpu::Device& device);
 gpu::ListBatchesLaunch plan_list_batches(const gpu::Passes& passes, Batches batches);
 gpu::ReorderLaunch plan_reorder(const gpu::Reordering& job, const gpu::Device& device);
-gpu::ToFloat16Launch plan_to_float16(const Float16Rows& rows, const gpu::Device& device);
+gpu::ToFloat16Launch plan_to_float16(const Float16Rows& rows, GroupSums sums,
+                                     const gpu::Device& device);
 gpu::CombineLaunch plan_layer_combine(const TokenSum& sum, const gpu::Device& device);
 
 }  // namespace twinmoe::layer

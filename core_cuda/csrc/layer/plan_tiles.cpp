@@ -25,7 +25,7 @@ int largest_mean(int rows, float deviations) {
 }
 
 // Measured on an H100, as are the other limits in this file.
-constexpr int kMinFoldedRows = 48, kMinFoldedDenseRows = 192;
+constexpr int kMinFoldedRows = 48, kMinFoldedAsymRows = 56, kMinFoldedDenseRows = 192;
 constexpr int64_t kMinFoldedProducts = int64_t{1} << 32;
 // An expert that overflows its block has its weights read twice, so a block should hold nearly all.
 constexpr float kMargin = 1.5f;
@@ -53,13 +53,24 @@ int most_folded_tokens(const LayerProblem& problem) {
   return (17 << 20) / (2 * problem.hidden() + sizeof(float));
 }
 
+// Folding beside zero points takes sums of the inputs, which the pass to float16 writes in their
+// final order, and which must fit where `Workspace::group_sums` puts them. It pays only once many
+// experts would overflow the tile that promotes.
+bool folds_zero_points(const LayerProblem& problem) {
+  const int bytes = ceil_div(problem.intermediate(), GroupSums::kKBlock) * GroupSums::kKBlockBytes;
+  return problem.routed && problem.dtype == Dtype::kBfloat16 && !problem.up.reordered &&
+         likely_rows(problem, 0) >= kMinFoldedAsymRows &&
+         problem.routing.top_k * bytes <= 2 * problem.hidden();
+}
+
 // Scaling the accumulators for each short group costs more than a pass that turns the inputs into
 // float16, once experts have many rows or the layer is large. Each row's power of two is applied
 // with its routing weight, which would multiply a bias of down too.
 bool folds_scales(const LayerProblem& problem) {
-  const auto suits = [](const PackedMatrix& matrix) {
-    return matrix.format == Format::kInt4 && matrix.scales.dtype == Dtype::kBfloat16 &&
-           matrix.short_groups();
+  const auto suits = [&](const PackedMatrix& matrix) {
+    const bool int4 = matrix.format == Format::kInt4 ||
+                      (matrix.format == Format::kInt4Asym && folds_zero_points(problem));
+    return int4 && matrix.scales.dtype == Dtype::kBfloat16 && matrix.short_groups();
   };
   if (!suits(problem.up) || !suits(problem.last()) || problem.batch_invariant) return false;
   if (problem.dense()) {

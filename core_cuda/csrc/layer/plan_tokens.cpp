@@ -51,12 +51,12 @@ ReorderLaunch plan_reorder(const Reordering& job, const Device& device) {
   return {pad_to_partition({grid, ReorderLaunch::kTokenThreads, row_bytes}, device), job, false};
 }
 
-ToFloat16Launch plan_to_float16(const Float16Rows& rows, const Device& device) {
+ToFloat16Launch plan_to_float16(const Float16Rows& rows, GroupSums sums, const Device& device) {
   constexpr int kThreads = ToFloat16Launch::kThreads;
   // Odd, so that a thread block does not keep meeting the empty ends of blocks of rows.
   const int blocks = rows.blocks.table ? std::min(rows.count, 16 * device.sms + 1) : rows.count;
   const LaunchConfig config{{blocks}, kThreads, kThreads / kLanes * sizeof(uint32_t)};
-  return {config, rows, /*short_rows=*/rows.width <= 2 * 8 * kThreads};
+  return {config, rows, sums, /*short_rows=*/rows.width <= 2 * 8 * kThreads};
 }
 
 // The layer's GEMMs do not write the slots' rows, so this reads those before its wait.

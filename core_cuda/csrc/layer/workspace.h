@@ -24,9 +24,10 @@
 #include <algorithm>
 
 #include "common/scratch.h"
+#include "gemm/projection.h"
 #include "gemm/stream_k.h"
 #include "layer/tiling.h"
-#include "tokens/grouping.h"
+#include "tokens/to_float16.h"
 
 namespace twinmoe::layer {
 
@@ -99,6 +100,14 @@ struct Workspace : Scratch {
     const int copies = tiling.gate_beside_up ? 2 : problem.routed || problem.up.reordered;
     take(slot_hidden, copies * rows * problem.hidden());
     if (problem.lora.rank()) lora = problem.lora.as_loadable(*this, problem.routing.experts);
+  }
+
+  // They take an array that is idle during their GEMM: `slot_hidden` in up's, and y in down's.
+  GroupSums group_sums(const LayerProblem& problem, const gemm::Projection& projection) const {
+    if (!tiling.folds() || projection.matrix.format != Format::kInt4Asym) return {};
+    void* const idle = projection.input == activated ? problem.y : slot_hidden;
+    return {static_cast<char*>(idle),
+            unsigned(ceil_div(projection.matrix.columns, GroupSums::kKBlock))};
   }
 
   // The FP8 kernel counts its tickets there.

@@ -266,12 +266,17 @@ __device__ __forceinline__ void wgmma_wait() {
 // An instruction's K is 32 bytes.
 enum class Operands { kBf16, kF16, kE4M3 };
 
+constexpr int kSwizzled = -1;
+
 // Starts d = a x b, plus d if `keep`, with M = 64 and N = `Tokens`. `d(i)` is the lane's
 // accumulator i. `b` is a `wgmma_descriptor` of K-major rows of 128 bytes under the 128-byte
-// swizzle, with `Stride` bytes from one n8 fragment to the next.
-template <int Tokens, Operands Kind, int Stride, class Acc>
+// swizzle, with `Stride` bytes from one n8 fragment to the next. Given a `CoreStride`, it is of
+// unswizzled core matrices instead, which lie so many bytes apart along K.
+template <int Tokens, Operands Kind, int Stride, int CoreStride = kSwizzled, class Acc>
 __device__ __forceinline__ void wgmma(Acc d, const uint32_t (&a)[4], uint32_t b, bool keep) {
-  constexpr uint32_t kLayout = 1 << 30 | Stride / 16;  // the descriptor's high word
+  // The descriptor's high word
+  constexpr uint32_t kLayout = (CoreStride == kSwizzled) << 30 | Stride / 16;
+  if constexpr (CoreStride != kSwizzled) b += CoreStride / 16 << 16;
   static_assert(Tokens % (Tokens < 96 ? 8 : 16) == 0 && Tokens >= 16 && Tokens <= 176);
   TWINMOE_WIDTH(16, "{%8, %9, %10, %11}", "{%12, %13}", "%14")
   TWINMOE_WIDTH(24, "{%12, %13, %14, %15}", "{%16, %17}", "%18")

@@ -92,6 +92,7 @@ struct ToFloat16Launch {
 
   LaunchConfig config;
   Float16Rows rows;
+  GroupSums sums;
   bool short_rows;  // at most two 16-byte vectors for each thread
 };
 

@@ -18,9 +18,26 @@ __device__ uint32_t reduce_exponents(LargestExponents largest) {
   return __reduce_max_sync(kWholeWarp, by_warp[threadIdx.x % kWarps]);
 }
 
+// Whole warps call this, and four lanes share a group.
+__device__ __forceinline__ void store_sum(const GroupSums& sums, int64_t row, unsigned index,
+                                          bool present, const EightHalves& values, float factor) {
+  constexpr unsigned kVectors = GroupSums::kKBlock / 8;
+  const float unit = invert_power_of_two(factor);
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sum = fmaf(widen_from<Bfloat16>(values.at, i), unit, sum);
+  sum = present ? sum / (1 << GroupSums::kShift) : 0;
+  sum += __shfl_xor_sync(kWholeWarp, sum, 1);
+  sum += __shfl_xor_sync(kWholeWarp, sum, 2);
+  const float terms[] = {sum, sum - widen(narrow<Float16>(sum))};
+  store_narrowed(reinterpret_cast<Float16*>(sums.of(row, 0) + index), terms,
+                 index % 4 == 0 && index < sums.k_blocks * kVectors);
+}
+
 // A thread keeps `Held` vectors in registers, and reads any more twice.
 template <int Held>
-__device__ __forceinline__ void convert_row(const Float16Rows& rows, int64_t row) {
+__device__ __forceinline__ void convert_row(const Float16Rows& rows, const GroupSums& sums,
+                                            int64_t row) {
   const int vectors = rows.width / 8;
   const EightHalves* const source = static_cast<const EightHalves*>(rows.source) + row * vectors;
   EightHalves held[Held];
@@ -30,14 +47,17 @@ __device__ __forceinline__ void convert_row(const Float16Rows& rows, int64_t row
   const auto for_each_vector = [&](auto body) {
 #pragma unroll
     for (int i = 0; i < Held; ++i) body(threadIdx.x + i * kThreads, held[i]);
-    for (int i = threadIdx.x + Held * kThreads; i < vectors; i += kThreads) body(i, source[i]);
+    for (int i = threadIdx.x + Held * kThreads; i < round_up(vectors, kLanes); i += kThreads)
+      body(i, i < vectors ? source[i] : EightHalves{});
   };
 
   LargestExponents largest;
   for_each_vector([&](int, EightHalves values) { largest.add(values); });
   const float factor = factor_of(reduce_exponents(largest));
-  for_each_vector(
-      [&](int index, EightHalves values) { store_float16(rows, row, index, values, factor); });
+  for_each_vector([&](int index, EightHalves values) {
+    store_float16(rows, row, index, values, factor);
+    if (sums.data) store_sum(sums, row, index, index < vectors, values, factor);
+  });
 
   for (int i = threadIdx.x; i < rows.readers_each; i += kThreads) {
     const int reader = rows.readers ? rows.readers[row * rows.readers_each + i] : row;
@@ -47,15 +67,15 @@ __device__ __forceinline__ void convert_row(const Float16Rows& rows, int64_t row
 
 template <int Held>
 __global__ void __launch_bounds__(kThreads, 4)
-    to_float16_kernel(const __grid_constant__ Float16Rows rows) {
+    to_float16_kernel(const __grid_constant__ Float16Rows rows, GroupSums sums) {
   ptx::pdl_wait_and_trigger();
   const RowBlocks& blocks = rows.blocks;
-  if (!blocks.table) return convert_row<Held>(rows, blockIdx.x);
+  if (!blocks.table) return convert_row<Held>(rows, sums, blockIdx.x);
   const unsigned capacity = blocks.shape.capacity, places = blocks.count() * capacity;
   for (unsigned place = blockIdx.x; place < places; place += gridDim.x) {
     const RowBlock block = blocks.table[place / capacity];
     if (int(place % capacity) >= block.count) continue;
-    convert_row<Held>(rows, block.first + place % capacity);
+    convert_row<Held>(rows, sums, block.first + place % capacity);
     __syncthreads();
   }
 }
@@ -64,8 +84,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 void launch(const Launcher& launcher, const ToFloat16Launch& convert) {
   if (convert.short_rows)
-    return launcher.launch<to_float16_kernel<2>>(convert.config, convert.rows);
-  launcher.launch<to_float16_kernel<8>>(convert.config, convert.rows);
+    return launcher.launch<to_float16_kernel<2>>(convert.config, convert.rows, convert.sums);
+  launcher.launch<to_float16_kernel<8>>(convert.config, convert.rows, convert.sums);
 }
 
 }  // namespace twinmoe::gpu

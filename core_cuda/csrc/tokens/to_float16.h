@@ -24,4 +24,19 @@ struct Float16Rows {
   }
 };
 
+// For weights with zero points, the sum of each 32 converted values; see
+// gemm/forward/zero_points.cuh. It is divided by 32 to stay in range, and kept as two float16
+// terms.
+struct GroupSums {
+  static constexpr int kShift = 5;
+  static constexpr int kKBlock = 128, kKBlockBytes = (kKBlock >> kShift) * 4;
+
+  char* data;         // [rows][k_blocks][4][2], with zeros past a row's end; null for none
+  unsigned k_blocks;  // of a row
+
+  TWINMOE_SHARED char* of(unsigned row, unsigned k_block) const {
+    return data + (uint64_t{row} * k_blocks + k_block) * kKBlockBytes;
+  }
+};
+
 }  // namespace twinmoe

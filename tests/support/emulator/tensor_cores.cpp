@@ -57,7 +57,7 @@ float add_products(Operands kind, float sum, const Values& a, const Values& b) {
 uint32_t read_b(const Lanes& lanes, int column, int word) {
   const Fragments& first = lanes[0];
   if (!first.stride) return lanes[4 * column + word % 4].b[word / 4];
-  if (first.core_stride)
+  if (first.core_stride >= 0)
     return first.b[column / 8 * first.stride / 4 + word / 4 * first.core_stride * 4 +
                    column % 8 * 4 + word % 4];
   const auto start = reinterpret_cast<const char*>(first.b) - shared_memory();

@@ -11,6 +11,7 @@
 #include "gemm/variants.h"
 #include "tokens/combine.h"
 #include "tokens/routing.h"
+#include "tokens/to_float16.h"
 
 namespace twinmoe::gemm::forward {
 
@@ -67,6 +68,7 @@ struct Geometry {
   int code_bytes;      // of those
   int swizzle_atoms;   // of an n8 fragment of tokens, in a k-tile
   int frag_n_bytes;    // of those
+  int sum_bytes;       // of the tokens' group sums, in a k-tile
   int box_rows;        // a stage has a multiple of so many tokens, which FP8's TMA loads at once
   int alignment;       // of a stage
   int work_items;      // or 0 for one more than the stages
@@ -87,6 +89,7 @@ struct Geometry {
     code_bytes = atoms * kAtom * kAtom * bits / 8;
     swizzle_atoms = fp8 ? atoms / 2 : atoms;
     frag_n_bytes = swizzle_atoms * kSwizzleAtomBytes;
+    sum_bytes = variant.takes_group_sums() * tile.tokens * tile.k_blocks * GroupSums::kKBlockBytes;
     box_rows = variant.tokens_on_m() ? tile.tokens / kFp8Cluster : fp8 ? 32 : kMmaN;
     work_items = fp8 ? kFp8Items : 0;
     alignment = variant.uses_wgmma() ? kSwizzleAtomBytes : 128;
@@ -112,6 +115,7 @@ struct Geometry {
 //
 //   0                inputs [n8 fragment][swizzle atom][token: 8][128 bytes]
 //   panels           for each panel: codes, lines of scales, lines of zero points
+//                    and after the last, any sums for zero_points.cuh
 struct SharedLayout {
   static constexpr int kWorkItems = 2 * kMaxStages * sizeof(uint64_t);
 
@@ -186,6 +190,7 @@ struct Arguments {
   int* tickets;   // if not null, the FP8 kernel's clusters draw their tiles from this counter
   bool combines;  // whether the GEMM also does `sum`; see cluster_combine.cuh
   TokenSum sum;
+  GroupSums group_sums;
 };
 
 // L2 cache policies, as `createpolicy.fractional` makes them.

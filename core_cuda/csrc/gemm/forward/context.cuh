@@ -70,6 +70,7 @@ struct Context : WarpTile<T, V> {
   static constexpr bool kCompiled =
       V.kernel != Kernel::kMma ? ptx::kHasWgmma
                                : ptx::kMayLackWgmma || Base::kDecode || !suits_wgmma(V.weights);
+  static constexpr bool kTakesGroupSums = V.takes_group_sums();
   static constexpr bool kSortsSlots = V.tile == kTile64x8;
   static constexpr bool kMayGather = kSortsSlots && kIsInteger<Codec>;
 

@@ -26,6 +26,9 @@ class CloseScaleFolder : ScaleFolder<1, 14> {
     });
   }
 
+  // As a pair of float16, the inverse of what `enlarged` multiplies by. The first is subnormal.
+  __device__ uint32_t units() const { return close_ ? 0x1000'0200 : both_power_of_two<Float16>(0); }
+
   __device__ __forceinline__ OutputScales acc_scales() const {
     return enlarged(ScaleFolder::acc_scales(), close_);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/forward/act_order.cuh"
+#include "gemm/forward/zero_points.cuh"
 
 namespace twinmoe::gemm::forward {
 
@@ -129,7 +130,7 @@ class InputLoader {
 
   template <class Blocks>
   __device__ __forceinline__ InputLoader(const Ctx& context, const Blocks& blocks, RowBlock block)
-      : context_(context), expert_(block.expert) {
+      : context_(context), expert_(block.expert), sums_(blocks, block) {
 #pragma unroll
     for (int i = 0; i < kMaxPasses; ++i)
       rows_[i] = token(i) < unsigned(block.count) ? blocks.input_row(block, token(i)) : -1;
@@ -140,6 +141,7 @@ class InputLoader {
   __device__ __forceinline__ void load(unsigned k_tile, int stage, int count) const {
     if (context_.gathers()) return load_act_order(context_, expert_, k_tile, stage);
     load_passes<kMaxPasses>(k_tile, stage, count);
+    sums_.load(context_, k_tile, stage);
   }
 
  private:
@@ -184,6 +186,7 @@ class InputLoader {
 
   const Ctx& context_;
   int expert_;
+  SumLoader<Ctx> sums_;
   int rows_[kMaxPasses];
 };
 

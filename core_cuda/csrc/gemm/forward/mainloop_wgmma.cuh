@@ -67,6 +67,7 @@ class WgmmaMainloop {
       ptx::fence_proxy_async();
       Weights weights(context_, state.stage);
       if constexpr (Ctx::kFolded) fold_scales(weights, k_blocks);
+      if constexpr (Ctx::kTakesGroupSums) add_offsets(weights, state.stage);
       run_k_block(weights, state.stage, 0);
       if (Ctx::kKBlocks > 1 && k_blocks > 1) {
         weights.next_k_block();
@@ -98,6 +99,25 @@ class WgmmaMainloop {
     });
   }
 
+  // The tensor cores do this while the first batch is dequantized.
+  __device__ __forceinline__ void add_offsets(const Weights& weights, int stage) {
+    constexpr int kStride = Ctx::kKBlocks * kCoreMatrixBytes;
+    WeightFragment<T> offsets[Ctx::kFragsM];
+#pragma unroll
+    for (int frag_m = 0; frag_m < Ctx::kFragsM; ++frag_m) {
+      offsets[frag_m] = weights.offsets(frag_m, folder_.units());
+      ptx::pin(offsets[frag_m].words);
+    }
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int frag_m = 0; frag_m < Ctx::kFragsM; ++frag_m) {
+      ptx::wgmma<FragsN * kMmaN, kOperands, kStride, kStride - kCoreMatrixBytes>(
+          [&](int i) -> float& { return acc_[i / 4][frag_m].values[i % 4]; }, offsets[frag_m].words,
+          ptx::wgmma_descriptor(staged_sums(context_, stage)), true);
+    }
+    ptx::wgmma_commit();
+  }
+
   // Ends with no wgmma running, since the next k-block may scale the accumulators. Folded scales do
   // that only between k-tiles, so their first k-block runs on into the second.
   __device__ __forceinline__ void run_k_block(Weights& weights, int stage, int k_block) {
@@ -125,7 +145,8 @@ class WgmmaMainloop {
       // The batch before the last must be done with this set of registers. `promote` waits too.
       if constexpr (kAlternates) {
         rescale_short_group(weights, frag_m, first % kFragsK);
-      } else if ((batch > 1 || (Ctx::kFolded && k_block > 0)) && !kPromotes) {
+      } else if ((batch + Ctx::kTakesGroupSums > 1 || (Ctx::kFolded && k_block > 0)) &&
+                 !kPromotes) {
         ptx::wgmma_wait<1>();
       }
       auto& fragments = fragments_[batch % 2];

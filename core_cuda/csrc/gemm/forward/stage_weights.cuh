@@ -1,7 +1,7 @@
 // Reads a lane's codes, scales and zero points from a stage.
 #pragma once
 
-#include "gemm/forward/context.cuh"
+#include "gemm/forward/zero_points.cuh"
 
 namespace twinmoe::gemm::forward {
 
@@ -66,6 +66,21 @@ class StageWeights {
           panel_ + Ctx::kCodeBytes + (line * kAtom + context_.output_in_panel()) * 2);
     }
     convert(folded_);
+  }
+
+  // After `fold_scales`: the A operand that zero_points.cuh draws.
+  __device__ __forceinline__ WeightFragment<Float16> offsets(int frag_m, uint32_t units) const {
+    WeightFragment<Float16> fragment{};
+#pragma unroll
+    for (int k_block = 0; k_block < Ctx::kKBlocks; ++k_block) {
+      const unsigned line =
+          (k_block * 4 + unsigned(context_.lane) % 4) * 32 >> context_.matrix().group_shift;
+      const RowBytes zeros{bytes(frag_m, context_.arguments.zero_lines[0] + line * kAtom), 0};
+      const uint32_t pair = find_offsets(zeros.spread(), folded_[k_block][frag_m], units);
+      fragment.words[2 * k_block] = ptx::repeat_half(pair, 0);
+      fragment.words[2 * k_block + 1] = ptx::repeat_half(pair, 1);
+    }
+    return fragment;
   }
 
   // What `dequantize` needs of a fragment's rows. Call it for every `frag_k`, in order.

@@ -10,7 +10,7 @@ enum class Operands : uint8_t { kBf16, kF16, kE4M3, kTf32 };
 // What one lane gives to D += A B, with A of 16 rows by 8 registers.
 struct Fragments {
   Operands kind;
-  uint8_t core_stride;  // in 16 bytes between an unswizzled B's core matrices along K, or else 0
+  int8_t core_stride;  // in 16 bytes between an unswizzled B's core matrices along K, or else -1
   uint16_t columns;
   uint16_t stride;  // in bytes between 8 columns of a B in shared memory, or 0 for one in registers
   const uint32_t* a;  // 4 registers

@@ -116,12 +116,12 @@ inline uint32_t wgmma_descriptor(const void* rows) {
 
 using emulator::Operands;
 
-template <int Tokens, Operands Kind, int Stride, int CoreStride = 0, class Sums>
+template <int Tokens, Operands Kind, int Stride, int CoreStride = -1, class Sums>
 void wgmma(Sums d, const uint32_t (&a)[4], uint32_t b, bool add) {
   float sums[Tokens / 2];
   for (int i = 0; i < Tokens / 2; ++i) sums[i] = add ? d(i) : 0;
   const auto* columns = reinterpret_cast<const uint32_t*>(shared_memory() + 16 * b);
-  emulator::multiply({Kind, CoreStride / 16, Tokens, Stride, a, columns, sums});
+  emulator::multiply({Kind, CoreStride >> 4, Tokens, Stride, a, columns, sums});
   for (int i = 0; i < Tokens / 2; ++i) d(i) = sums[i];
 }
 
