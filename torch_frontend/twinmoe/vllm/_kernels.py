@@ -80,7 +80,8 @@ class Experts(mk.FusedMoEExpertsModular):
     ) -> None:
         # In the batched format the ids are this rank's own. Others are likely to send as many.
         rows = topk_ids.numel() * (self.num_dispatchers or 1) / global_num_experts
-        options = choose_options(self.experts, rows) | {"out": output}
+        options = choose_options(self.experts, rows)
+        options["out"] = output
         if a1q_scale is not None:
             options |= {"x_scales": a1q_scale, "dtype": output.dtype, "activations": "fp8"}
         if self.max_num_tokens is None:
