@@ -1,6 +1,8 @@
-"""Small models on disk. Only the tests that use them need transformers."""
+"""Inputs, and small models on disk. Only the tests that use those need transformers."""
 
 import pytest
+
+from tests.support.torch_cases import make_inputs
 
 
 @pytest.fixture
@@ -16,3 +18,8 @@ def twin(plain):
     from tests.support.small_models import quantize_model
 
     return quantize_model(plain, "ct-int4")
+
+
+@pytest.fixture
+def x(device):
+    return make_inputs(device, 6)[0]

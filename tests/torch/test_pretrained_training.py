@@ -16,7 +16,7 @@ from tests.support import oracle
 from tests.support.every_model import load_any_reference, round_projections, save_any_model
 from tests.support.pretrained import load
 from tests.support.small_models import TOKENS, logits, make_tokenizer, save_model
-from twinmoe.torch._modules import _PackedModule
+from twinmoe.torch._packed_module import _PackedModule
 
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 SHARED = {"target_modules": ["shared_experts.gate_up_proj"]}

@@ -13,7 +13,8 @@ from transformers.modeling_utils import load_state_dict
 from torch import Tensor, nn
 from twinmoe._checkpoints.names import BLOCK_NAMES
 from twinmoe.torch._model_layers import PackedExperts
-from twinmoe.torch._modules import Linear, MoeBlock, loading_strictly
+from twinmoe.torch._modules import Linear, MoeBlock
+from twinmoe.torch._packed_module import loading_strictly
 from twinmoe.torch._stand_ins import WHY_FROZEN, Shown
 
 _IN_BLOCK = re.compile(rf"(?:^|\.)layers\.(\d+)\.(?:{'|'.join(BLOCK_NAMES)})\.")

@@ -12,7 +12,8 @@ from twinmoe._weights import Block, Experts, Lora, Router
 from twinmoe.torch._adapters import Stacks, add_adapters, gather_lora, gather_shared_lora
 from twinmoe.torch._binding import call
 from twinmoe.torch._group import Group, eager_if
-from twinmoe.torch._modules import Linear, MoeBlock, OnRanks, _PackedModule, _rows
+from twinmoe.torch._modules import Linear, MoeBlock, OnRanks, _rows
+from twinmoe.torch._packed_module import _PackedModule
 from twinmoe.torch._stand_ins import AsLinear, Shown, mirror
 
 # It sends only what each rank needs, and so takes prompts of any length.

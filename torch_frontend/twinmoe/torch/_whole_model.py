@@ -15,7 +15,8 @@ from twinmoe._weights.trees import by_name
 from twinmoe._whole_model import Routing
 from twinmoe.torch._arguments import spec_of
 from twinmoe.torch._model_layers import PackedExperts
-from twinmoe.torch._modules import MoeBlock, _overwrite, _PackedModule
+from twinmoe.torch._modules import MoeBlock
+from twinmoe.torch._packed_module import _overwrite, _PackedModule
 from twinmoe.torch._packing import FRONTEND
 from twinmoe.torch._private import pytree as _pytree
 from twinmoe.torch._replay import OUTSIDE, Steering
