@@ -107,7 +107,8 @@ def _compile(args: argparse.Namespace, engines: list[tuple[str, str]]) -> bool:
             process.submit(_measure, args, *engine, num_hidden_layers=2, vocab_size=4096)
             for process, engine in zip(processes, engines, strict=True)
         ]
-        return sum(not _succeeded(run, *e) for run, e in zip(runs, engines, strict=True)) == 0
+        outcomes = [_succeeded(run, *engine) for run, engine in zip(runs, engines, strict=True)]
+    return all(outcomes)
 
 
 def _time(args: argparse.Namespace, engines: list[tuple[str, str]]) -> bool:

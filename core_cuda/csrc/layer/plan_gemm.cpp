@@ -140,8 +140,8 @@ GemmLaunch plan_gemm(const GemmRequest& gemm, const gpu::Device& device) {
   arguments.splits = occupancy.slices * occupancy.cluster / kVariants[index].cluster();
   if (occupancy.combines)
     arguments.combines = true, arguments.sum = *gemm.sum, arguments.splits = 1;
-  // compute-sanitizer takes a wgmma's two core matrices along K to be distinct, and so sees it read
-  // past the last stage's sums.
+  // A wgmma of one k-block's sums reads each core matrix twice. memcheck checks it as a range of
+  // twice their size, which would pass the last stage's end.
   const int spare = geometry.sum_bytes;
   arguments.layout =
       lay_out_shared(geometry, arguments, tiling.fp8_cores() ? 16 : gemm.unsorted.table_bytes(),

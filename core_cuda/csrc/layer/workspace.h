@@ -102,7 +102,8 @@ struct Workspace : Scratch {
     if (problem.lora.rank()) lora = problem.lora.as_loadable(*this, problem.routing.experts);
   }
 
-  // They take an array that is idle during their GEMM: `slot_hidden` in up's, and y in down's.
+  // Where a GEMM's group sums lie, if it takes any. They borrow an array that is idle meanwhile:
+  // `slot_hidden` during up's GEMM, and y during down's.
   GroupSums group_sums(const LayerProblem& problem, const gemm::Projection& projection) const {
     if (!tiling.folds() || projection.matrix.format != Format::kInt4Asym) return {};
     void* const idle = projection.input == activated ? problem.y : slot_hidden;

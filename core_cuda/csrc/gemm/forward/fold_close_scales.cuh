@@ -26,7 +26,7 @@ class CloseScaleFolder : ScaleFolder<1, 14> {
     });
   }
 
-  // As a pair of float16, the inverse of what `enlarged` multiplies by. The first is subnormal.
+  // As `ScaleFolder::units`. Close weights are 2^-15 and 2^-11 of the size; see `enlarged`.
   __device__ uint32_t units() const { return close_ ? 0x1000'0200 : both_power_of_two<Float16>(0); }
 
   __device__ __forceinline__ OutputScales acc_scales() const {

@@ -22,9 +22,8 @@ class ScaleFolder {
     for (uint32_t& pair : gains_.at) pair = both_power_of_two<Bfloat16>(126);
   }
 
-  static __device__ uint32_t units() {
-    return both_power_of_two<Float16>(0);
-  }  // see `find_offsets`
+  // The size of the main loop's weights over that of `dequantize`'s, for each of a lane's two rows.
+  static __device__ uint32_t units() { return both_power_of_two<Float16>(0); }
 
   __device__ __forceinline__ Vector<float, 2 * FragsM> acc_scales() const {
     Vector<float, 2 * FragsM> acc_scales;

@@ -99,7 +99,7 @@ class WgmmaMainloop {
     });
   }
 
-  // The tensor cores do this while the first batch is dequantized.
+  // See zero_points.cuh. The tensor cores do this while the first batch is dequantized.
   __device__ __forceinline__ void add_offsets(const Weights& weights, int stage) {
     constexpr int kStride = Ctx::kKBlocks * kCoreMatrixBytes;
     WeightFragment<T> offsets[Ctx::kFragsM];
@@ -143,6 +143,7 @@ class WgmmaMainloop {
       }
 
       // The batch before the last must be done with this set of registers. `promote` waits too.
+      // `add_offsets` counts as a batch before the first.
       if constexpr (kAlternates) {
         rescale_short_group(weights, frag_m, first % kFragsK);
       } else if ((batch + Ctx::kTakesGroupSums > 1 || (Ctx::kFolded && k_block > 0)) &&

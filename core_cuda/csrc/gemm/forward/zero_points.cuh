@@ -38,6 +38,7 @@ class SumLoader {
       rows_[i] = token(i) < unsigned(block.count) ? blocks.input_row(block, token(i)) : -1;
   }
 
+  // Rows past the block keep stale sums. A second k-block past the matrix's end gets zeros.
   __device__ __forceinline__ void load(const Ctx& context, unsigned k_tile, int stage) const {
     if (kPasses == 0) return;
     const GroupSums& sums = context.arguments.group_sums;
@@ -64,8 +65,9 @@ class SumLoader {
   int rows_[std::max(kPasses, 1)];
 };
 
-// The offsets of a lane's two rows. `zeros` has a zero point at the bottom of each half. `units`
-// takes the codes that `dequantize` gives into those that the main loop uses.
+// The offsets of a lane's two rows, times 32 since the sums are divided by that. `zeros` has a zero
+// point at the bottom of each half, so one multiply-add gives 8 - zero, as `dequantize` does for a
+// code. `units` is from `ScaleFolder`, and keeps the offsets the size of the main loop's weights.
 __device__ __forceinline__ uint32_t find_offsets(uint32_t zeros, uint32_t scales, uint32_t units) {
   constexpr int kShort = kShortfall<Float16, Int4>, kUp = kMaxExponent<Float16>;
   const uint32_t steps =
