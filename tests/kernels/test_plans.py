@@ -86,6 +86,12 @@ def test_decode_sorts_inside_the_gemms_and_overlaps_them():
     assert [launch.waits_for for launch in launches] == ["all", "inputs", "inputs"]
 
 
+def test_a_few_long_tiles_that_cannot_be_split_take_an_sm_each():
+    up = plan_moe((256, 8, 7168, 256), 1, batch_invariant=True)[0]
+    assert (up.grid[0], up.split_k) == (64, 1)
+    assert 2 * (up.shared_bytes + 1024) > GPUS["h100"].shared_per_sm
+
+
 def test_down_combines_a_lone_token_where_clusters_fit():
     _, down = plan_moe(QWEN3, 1)
     assert (down.combines, down.grid, down.cluster) == (True, [32, 8, 1], 8)

@@ -42,10 +42,18 @@ class Epilogue {
     }
   }
 
+  // See `Projection::plain`.
+  __device__ __forceinline__ void run_plain() const {
+    const Activation& activation = context_.projection.activation;
+    if (activation.kind == Activation::Kind::kNone)
+      return store_unrolled<false, false>([](float value, float) { return value; });
+    store_unrolled<false, true>(
+        [&](float gate, float up) { return activation.sigmoid_gated(gate, up); });
+  }
+
   __device__ __forceinline__ void run() const {
     using enum Activation::Kind;
     const Activation& activation = context_.projection.activation;
-    const auto identity = [](float value, float) { return value; };
     const auto sigmoid = [&](float gate, float up) { return activation.sigmoid_gated(gate, up); };
     const auto other = [&](float gate, float up) { return activation.otherwise_gated(gate, up); };
     const auto ungated = [&](float value, float) {
@@ -55,10 +63,8 @@ class Epilogue {
       store_preactivations();
       if (!context_.projection.output) return;
     }
-    if (context_.projection.plain()) [[likely]] {
-      if (activation.kind == kNone) return store_unrolled<false, false>(identity);
-      return store_unrolled<false, true>(sigmoid);
-    }
+    if (context_.projection.plain()) [[likely]]
+      return run_plain();
     // MXFP4 is the format of gpt-oss, whose layers have biases and a clamp.
     constexpr bool kOftenGeneral = std::is_same_v<typename Ctx::Codec, Mxfp4>;
     constexpr bool kTakesActOrder = !Ctx::kScatters && !Ctx::kFp8Cores;
@@ -294,13 +300,16 @@ class Epilogue {
   float by_output_[kOutputs];
 };
 
-template <class Ctx>
+// With `Plain` the caller knows that the projection has no options.
+template <bool Plain = false, class Ctx>
 __device__ __forceinline__ void run_epilogue(const Ctx& context, RowBlock block, int tile_m,
                                              EpilogueInputs inputs, const typename Ctx::Acc& acc,
                                              typename Ctx::AccScales acc_scales) {
   const int first = context.panel(tile_m) * kAtom + context.output_in_panel();
-  if (first < context.matrix().rows)
-    Epilogue<Ctx>(context, block, first, inputs, acc, acc_scales).run();
+  if (first < context.matrix().rows) {
+    const Epilogue<Ctx> epilogue(context, block, first, inputs, acc, acc_scales);
+    Plain ? epilogue.run_plain() : epilogue.run();
+  }
 }
 
 }  // namespace twinmoe::gemm

@@ -53,7 +53,8 @@ void plan_runs(forward::Arguments& arguments, const Variant& variant, int blocks
   const PackedMatrix& matrix = arguments.projection.matrix;
   const int tiles_m = ceil_div(matrix.rows, variant.tile.outputs() * variant.cluster());
   int& run = arguments.run_length;
-  run = std::clamp<int64_t>(int64_t{blocks} * tiles_m / (8 * workers), 1,
+  const int waves = variant.tile.decode() ? 5 : 8;
+  run = std::clamp<int64_t>(int64_t{blocks} * tiles_m / (waves * workers), 1,
                             ceil_div(16, matrix.atoms()));
   // The FP8 kernel looks its tiles up ahead, and a cluster that combines has only one panel.
   if (variant.math == Math::kFp8Cores || arguments.combines) run = 1;
@@ -69,6 +70,8 @@ forward::Arguments plan_loads(const Variant& variant, const LayerProblem& proble
   arguments.projection = projection;
   arguments.experts = problem.routing.experts;
   arguments.batch_invariant = problem.batch_invariant;
+  arguments.no_options = projection.plain() && !projection.preactivations &&
+                         projection.quantizing == Quantizing::kNone;
   size_loads(variant, arguments);
   arguments.panel_bytes = arguments.codes.bytes + arguments.scales.bytes + arguments.zeros.bytes;
   if (variant.tokens_on_m())

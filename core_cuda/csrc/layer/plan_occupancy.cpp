@@ -40,8 +40,9 @@ class DecodeOccupancy {
       if (const int cluster = combining_cluster(partitions); cluster > 1)
         return {matrix.panels(), partition_bytes(device_, partitions), /*slices=*/1, cluster,
                 /*combines=*/true};
-      const bool spreads = starts_op() && per_sm < kMaxPartitions;
-      return {workers(partitions), spreads ? limit_to(3) : partition_bytes(device_, partitions)};
+      if (starts_op() && per_sm < kMaxPartitions)
+        return {workers(partitions), limit_to(per_sm == 1 ? 1 : 3)};
+      return {workers(partitions), partition_bytes(device_, partitions)};
     }
     // Over several waves, fewer and faster workers also leave less of the last wave idle.
     if (per_sm > 1) return {workers(2), partition_bytes(device_, 2), /*slices=*/2};

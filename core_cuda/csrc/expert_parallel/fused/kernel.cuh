@@ -44,8 +44,13 @@ __device__ __forceinline__ int consume_tasks(const Ctx& worker) {
       typename Ctx::Acc acc = {};
       const auto acc_scales = forward::run_mainloop(context, state, k_blocks, count, acc);
       context.lane = ptx::read_lane();
-      gemm::run_epilogue(context, item.tile.block, item.tile.tile_m,
-                         forward::epilogue_inputs(item.tile, item.outputs), acc, acc_scales);
+      const gemm::EpilogueInputs inputs = forward::epilogue_inputs(item.tile, item.outputs);
+      if (Ctx::kDecode && context.arguments.no_options) {
+        gemm::run_epilogue</*Plain=*/true>(context, item.tile.block, item.tile.tile_m, inputs, acc,
+                                           acc_scales);
+      } else {
+        gemm::run_epilogue(context, item.tile.block, item.tile.tile_m, inputs, acc, acc_scales);
+      }
     }
     // Nothing here waits for an answer, so those are released all at once, at the end.
     const bool answers = item.gemm == 1 && item.tile.k_blocks > 0;

@@ -187,8 +187,9 @@ struct Arguments {
   bool batch_invariant;
   bool may_be_idle;  // as all passes but one are; see `plan_passes`
   Pdl pdl;
-  int* tickets;   // if not null, the FP8 kernel's clusters draw their tiles from this counter
-  bool combines;  // whether the GEMM also does `sum`; see cluster_combine.cuh
+  int* tickets;     // if not null, the FP8 kernel's clusters draw their tiles from this counter
+  bool combines;    // whether the GEMM also does `sum`; see cluster_combine.cuh
+  bool no_options;  // the epilogue is plain, saves nothing and quantizes nothing
   TokenSum sum;
   GroupSums group_sums;
 };

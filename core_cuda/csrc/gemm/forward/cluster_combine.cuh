@@ -27,9 +27,12 @@ class ClusterCombine {
                                        typename Ctx::AccScales acc_scales) const {
     const unsigned output = context_.output_in_panel();
     const int first = blockIdx.x * kAtom + output;
-    if (first >= sum_.hidden || context_.token(0) > 0) return;
-    const Pair pair = Epilogue<Ctx>(context_, block, first, inputs, acc, acc_scales).first_token();
-    ptx::send_to_first_block(&rows()[block.first][output / 2], pair, context_.cluster_barrier());
+    if (first < sum_.hidden && context_.token(0) == 0) {
+      const Epilogue<Ctx> epilogue(context_, block, first, inputs, acc, acc_scales);
+      ptx::send_to_first_block(&rows()[block.first][output / 2], epilogue.first_token(),
+                               context_.cluster_barrier());
+    }
+    __syncwarp();  // or ptxas no longer knows that warps stay converged
   }
 
   // After the last `send`. Slots without an expert have no row, and the others' are in slot order.

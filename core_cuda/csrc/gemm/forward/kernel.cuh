@@ -76,15 +76,22 @@ __device__ __forceinline__ void consume(Ctx context) {
     } else {
       complete = stream_k_fix_up(context, item.sharers, item.block.count, acc, acc_scales);
     }
-    if (complete) {
-      run_epilogue(context, item.block, item.tile_m, epilogue_inputs(item), acc, acc_scales);
+    // A decode tile is so short that testing each option, and jumping over its code, would show.
+    if (Ctx::kDecode && context.arguments.no_options) {
+      if (complete)
+        run_epilogue</*Plain=*/true>(context, item.block, item.tile_m, epilogue_inputs(item), acc,
+                                     acc_scales);
+    } else {
+      if (complete)
+        run_epilogue(context, item.block, item.tile_m, epilogue_inputs(item), acc, acc_scales);
+      // The planner never combines this with stream-K, so every warp of the first split has stored.
+      if (context.projection.quantizing != Quantizing::kNone && context.split == 0) {
+        context.lane = ptx::read_lane();
+        requantize_tile(context, {item.block.expert, item.block.first, uniform(item.block.count)},
+                        item.tile_m);
+      }
     }
-    // The planner never combines this with stream-K, so every warp of the first split has stored.
-    if (context.projection.quantizing != Quantizing::kNone && context.split == 0) {
-      context.lane = ptx::read_lane();
-      requantize_tile(context, {item.block.expert, item.block.first, uniform(item.block.count)},
-                      item.tile_m);
-    }
+    if (Ctx::kDecode) __syncwarp();  // for ptxas, as above
   }
 }
 

@@ -25,6 +25,7 @@ class SplitK {
     char* const partials = context_.shared + context_.layout().partials;
     if (context_.slice > 0) store(partials);
     ptx::named_barrier<kAllSlices>(threads);
+#pragma unroll 1
     for (int slice = 1; context_.slice == 0 && slice < context_.slices(); ++slice)
       add(partials + slice * pipeline_bytes);
     ptx::named_barrier<kAllSlices>(threads);
@@ -40,6 +41,7 @@ class SplitK {
     const auto part_of = [&](int block) { return partials + (block - 1) * Ctx::kAccBytes; };
     if (blockIdx.y == 0) {
       ptx::receive(context_.cluster_barrier(), (gridDim.y - 1) * sizeof acc_);
+#pragma unroll 1
       for (int block = 1; block < int(gridDim.y); ++block) add(part_of(block));
       return;
     }
