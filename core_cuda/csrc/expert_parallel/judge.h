@@ -57,6 +57,7 @@ struct Judge {
   // Gives the worst `Misfit`. Every rank sees the same statements, so all reach the same result.
   template <class Machine, class DigestOf, class EvidenceOf>
   TWINMOE_SHARED unsigned find_misfit(DigestOf digest_of, EvidenceOf evidence_of) const {
+    if (unanimous<Machine>(digest_of, evidence_of)) return 0;
     if (const unsigned misfit = compare_digests<Machine>(world, digest_of)) return misfit;
     if (const unsigned misfit = compare_weights<Machine>(world, evidence_of)) return misfit;
     const bool unknown =
@@ -65,6 +66,19 @@ struct Judge {
   }
 
  private:
+  // The usual case, in one round of loads: every comparison below would pass, and tie nothing new.
+  template <class Machine, class DigestOf, class EvidenceOf>
+  TWINMOE_SHARED bool unanimous(DigestOf digest_of, EvidenceOf evidence_of) const {
+    return !Machine::worst(world, [&](int peer) -> unsigned {
+      const Digest first = digest_of(0), own = digest_of(peer);
+      const Evidence model = evidence_of(0), each = evidence_of(peer);
+      const bool tied = (each.tie == model.tie) & (Tie::state(each.tie) == Tie::kServedTwice);
+      // Without short circuits, or each load would wait for the one before.
+      return (own.bits != (first.bits & ~Digest::kUnfit)) | (each.total != model.total) |
+             (!own.layer() & !tied);
+    });
+  }
+
   template <class Machine, class EvidenceOf>
   TWINMOE_SHARED unsigned compare_ties(EvidenceOf evidence_of) const {
     // They are compared with the first rank's in the best state.
