@@ -15,7 +15,7 @@ from twinmoe._weights.packing import Stored
 
 # A chunk exists twice on the host, one being read while the other is used, and on the device once
 # as uploaded and once packed.
-CHUNK_BYTES = 2**26
+CHUNK_BYTES = 2**27
 _READ_THREADS = 8
 _TASK_BYTES = 2**22
 
