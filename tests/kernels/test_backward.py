@@ -88,6 +88,39 @@ def test_every_block_size(backend):
     check(backend, layer, *layer.loaded_inputs((*LOADS["prefill176"], 112, 160)))
 
 
+@sanitized(scheme=[INT4_ASYM, NVFP4])
+@only("emulated-hopper", "torch-cuda")
+@pytest.mark.parametrize(
+    "scheme",
+    [INT4, INT4_ASYM, Scheme("int4", 128, "float16"), Scheme("int4", 256), NVFP4, MXFP4],
+    ids=str,
+)
+def test_the_tile_for_few_rows(backend, scheme):
+    """It has 384 columns, which groups of 256 do not suit."""
+    layer = random_layer(8, 528, 32, scheme)
+    inputs = layer.loaded_inputs((1, 17, 40, 64, 80, 81, 0, 0))
+    check(backend, layer, *inputs, random_lora(layer, (8, 24, 8)))
+
+
+@sanitized()
+@only("emulated", "emulated-hopper", "torch-cuda")
+@pytest.mark.parametrize("ranks", [None, (8, 16, 24)])
+def test_spans_sum_alike_together_and_apart(backend, ranks):
+    """Few slots give each 384 channels a thread block, and many do not."""
+    layer = random_layer(2, 64, 784, bias="bfloat16")
+    (x, ids, weights), lora = layer.inputs(35, 2), ranks and random_lora(layer, ranks)
+    check(backend, layer, x, ids, weights, lora)
+
+    def run(top_k):
+        more = ((0, 0), (0, top_k - 2))
+        routing = np.pad(ids, more, constant_values=-1), np.pad(weights, more)
+        arguments = random_like(x), x, layer.experts, *routing, None, True
+        got = pull_back(backend, core.moe, *arguments, lora=lora)
+        return got["y"], got["x"], got["weights"][:, :2]
+
+    assert_same_bits(run(2), run(512))
+
+
 @every_kernel
 def test_a_pipeline_that_wraps_around(backend):
     check_dense(backend, random_dense(592, 1040, NVFP4), 20)

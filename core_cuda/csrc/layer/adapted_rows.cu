@@ -34,10 +34,29 @@ struct Stage {
   }
 };
 
-// What each warp has summed along the rows: `next`'s ranks, and in one more octet the dot product.
-using RowSums = Octet[kWarpsN][kRows][kRankOctets + 1];
+// What each warp has summed along a span.
+using WarpSums = Octet[kWarpsN][kRows][RowSpans::kOctets];
 
-static_assert(2 * sizeof(Stage) <= Launch::kSharedBytes && sizeof(RowSums) <= 2 * sizeof(Stage));
+static_assert(2 * sizeof(Stage) <= Launch::kSharedBytes && sizeof(WarpSums) <= sizeof(Stage));
+static_assert(RowSpans::kChannels % kChannels == 0);
+
+__device__ Octet& span_sums(const AdaptedRows& rows, int row, int span, int octet) {
+  const int spans = RowSpans::count(rows.source.width);
+  return rows.span_sums[(row * spans + span) * RowSpans::kOctets + octet];
+}
+
+// Stores one octet of a whole row's sums.
+__device__ __forceinline__ void finish_row(const AdaptedRows& rows, bool with_next, int row,
+                                           int octet, const Octet& sums) {
+  const bool backward = rows.then == kDifferentiate;
+  if (backward && octet == kRankOctets)
+    rows.store_weight_gradient(row, sums[0] + sums[2] + sums[4] + sums[6]);
+  if (!with_next || octet >= kRankOctets) return;
+  const gemm::FactorProduct& next = rows.next;
+  const int part = backward && octet >= 2, rank = (octet - 2 * part) * kOctet;
+  if (rank < (part ? next.factor.ranks[1] : next.factor.ranks[0]))
+    next.finish(row, next.output.offset(row) + next.factor.first_rank(part) + rank, sums, {});
+}
 
 template <AdaptedRows::Then Then>
 class Walk {
@@ -49,12 +68,11 @@ class Walk {
     ranked_ = rows.ranked.values.as<Bfloat16>() + rows.ranked.offset(at(shared_row()));
   }
 
-  __device__ __forceinline__ void run() {
-    const int stride = gridDim.y * kChannels;
+  __device__ __forceinline__ void run(int begin, int end) {
     int slot = 0;
-    load(stages_[slot], blockIdx.y * kChannels, 0);
+    load(stages_[slot], begin, 0);
 #pragma unroll 1
-    for (int first = blockIdx.y * kChannels; first < rows_.source.width; first += stride) {
+    for (int first = begin; first < end; first += kChannels) {
       const bool idle = warp() / kWarpsN * kMmaM >= block_.count;
       AccFragment terms[2][kFragsN] = {};
 #pragma unroll 1
@@ -63,14 +81,18 @@ class Walk {
         ptx::cp_async_wait<0>();
         __syncthreads();
         const bool last = is_last(rank);
-        load(stages_[slot ^= 1], last ? first + stride : first, last ? 0 : rank + kMmaK);
+        const int next = last ? first + kChannels : first;
+        slot ^= 1;
+        if (next < end) load(stages_[slot], next, last ? 0 : rank + kMmaK);
         if (!idle) add_ranks(stages_[slot ^ 1], rank, terms);
         if (last) break;
       }
       if (!idle) finish(stages_[slot ^ 1], first, terms);
+      const int next = first + kChannels;
+      if (Then != kStore && (next % RowSpans::kChannels == 0 || next >= end))
+        end_span(stages_[slot ^ 1], first < RowSpans::kChannels, next >= end);
     }
     __syncthreads();
-    if (Then != kStore) store_sums();
   }
 
  private:
@@ -98,7 +120,6 @@ class Walk {
   // Channels and ranks past the end are zero. Rows past the end are stale, and never stored.
   __device__ __forceinline__ void load(Stage& stage, int first, int rank) const {
     const SplitRows& source = rows_.source;
-    if (first >= source.width) return;
     const int row = shared_row(), own = threadIdx.x % kRowThreads;
     const bool wanted = row < block_.count;
 #pragma unroll
@@ -216,62 +237,88 @@ class Walk {
     }
   }
 
-  __device__ __forceinline__ void store_sums() const {
-    RowSums& shared = *reinterpret_cast<RowSums*>(stages_);
+  // Adds up the warps' sums, in the stage that they have just used.
+  __device__ __forceinline__ void end_span(Stage& spare, bool is_first, bool is_last) {
+    WarpSums& shared = reinterpret_cast<WarpSums&>(spare);
+    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 2 * (kRankOctets + 1); ++i) {
+    for (int i = 0; i < 2 * RowSpans::kOctets; ++i) {
       float& pair = shared[warp() % kWarpsN][own_row(i % 2)][i / 2][lane() % 4 * 2];
       reinterpret_cast<Vector<float, 2>&>(pair) = {sums_[i / 2].at(i % 2, 0),
                                                    sums_[i / 2].at(i % 2, 1)};
     }
+#pragma unroll
+    for (AccFragment& fragment : sums_) fragment = {};
     __syncthreads();
     const int octet = threadIdx.x % kRowThreads, row = block_.first + shared_row();
+    if (octet >= RowSpans::kOctets || shared_row() >= block_.count) return;
     Octet sums{};
 #pragma unroll
-    for (int i = 0; i < kWarpsN; ++i) sums += shared[i][shared_row()][min(octet, kRankOctets)];
-    __syncthreads();
-    if (shared_row() >= block_.count) return;
-    if (Then == kDifferentiate && octet == kRankOctets)
-      rows_.store_weight_gradient(row, sums[0] + sums[2] + sums[4] + sums[6]);
-    if (!with_next_ || octet >= kRankOctets) return;
-    const gemm::FactorProduct& next = rows_.next;
-    const int part = Then == kDifferentiate && octet >= 2, rank = (octet - 2 * part) * kOctet;
-    if (rank < (part ? next.factor.ranks[1] : next.factor.ranks[0]))
-      next.finish(row, next.output.offset(row) + next.factor.first_rank(part) + rank, sums, {});
+    for (int i = 0; i < kWarpsN; ++i) sums += shared[i][shared_row()][octet];
+    if (gridDim.y > 1) {
+      span_sums(rows_, row, blockIdx.y, octet) = sums;
+      return;
+    }
+    Octet& total = reinterpret_cast<Octet*>(stages_ + 2)[shared_row() * RowSpans::kOctets + octet];
+    if (!is_first) sums += total;
+    total = sums;
+    if (is_last) finish_row(rows_, with_next_, row, octet, sums);
   }
 
   const AdaptedRows& rows_;
   RowBlock block_;
   bool with_next_;
   Stage* stages_;
-  const Bfloat16 *source_, *ranked_;        // of the row that the thread loads
-  AccFragment sums_[kRankOctets + 1] = {};  // as in `RowSums`
+  const Bfloat16 *source_, *ranked_;  // of the row that the thread loads
+  AccFragment sums_[RowSpans::kOctets] = {};
 };
 
 // Along the grid's x come a block's turns, which share its factors in L2, and then the blocks.
-// Those along y divide the tiles.
+// Those along y divide the channels.
 template <AdaptedRows::Then Then>
 __global__ void __launch_bounds__(Launch::kThreads, Then == kStore ? 3 : 2)
-    adapted_kernel(const __grid_constant__ AdaptedRows rows, unsigned turns, bool with_next) {
+    adapted_kernel(const __grid_constant__ AdaptedRows rows, unsigned turns, int channels,
+                   bool with_next) {
   const auto stages = reinterpret_cast<Stage*>(ptx::pinned_shared_memory());
-  const int index = blockIdx.x / turns;
+  const int index = blockIdx.x / turns, begin = blockIdx.y * channels;
   ptx::pdl_wait_and_trigger();
   const RowBlock block = rows.blocks[index];  // beside the count, though it may be past that
   if (index >= rows.blocks.count()) return;
 #pragma unroll 1
   for (int done = blockIdx.x % turns * kRows; done < block.count; done += turns * kRows) {
     const RowBlock own{block.expert, block.first + done, min(block.count - done, kRows)};
-    Walk<Then>(rows, own, with_next, stages).run();
+    Walk<Then>(rows, own, with_next, stages).run(begin, min(begin + channels, rows.source.width));
+  }
+}
+
+__global__ void __launch_bounds__(Launch::kThreads)
+    add_spans_kernel(const __grid_constant__ AdaptedRows rows, unsigned turns, bool with_next) {
+  const int index = blockIdx.x / turns, octet = threadIdx.x % kRowThreads;
+  ptx::pdl_wait_and_trigger();
+  const RowBlock block = rows.blocks[index];
+  if (index >= rows.blocks.count() || octet >= RowSpans::kOctets) return;
+#pragma unroll 1
+  for (int i = blockIdx.x % turns * kRows + threadIdx.x / kRowThreads; i < block.count;
+       i += turns * kRows) {
+    Octet sums = span_sums(rows, block.first + i, 0, octet);
+#pragma unroll 4
+    for (int span = 1; span < RowSpans::count(rows.source.width); ++span)
+      sums += span_sums(rows, block.first + i, span, octet);
+    finish_row(rows, with_next, block.first + i, octet, sums);
   }
 }
 
 }  // namespace
 
 void launch(const Launcher& launcher, const AdaptedRowsLaunch& planned) {
+  if (planned.adds_spans) {
+    return launcher.launch<add_spans_kernel>(planned.config, planned.rows, unsigned(planned.turns),
+                                             planned.with_next);
+  }
   const auto with = [&]<AdaptedRows::Then Then>() {
     if (planned.rows.then != Then) return;
     launcher.launch<adapted_kernel<Then>>(planned.config, planned.rows, unsigned(planned.turns),
-                                          planned.with_next);
+                                          planned.channels, planned.with_next);
   };
   with.template operator()<kStore>(), with.template operator()<kActivate>();
   with.template operator()<kDifferentiate>();

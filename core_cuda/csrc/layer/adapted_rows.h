@@ -46,6 +46,24 @@ struct SplitRows {
   }
 };
 
+// A GPU sums along a row span by span, and then adds the spans in order. So where rows are few,
+// each span can have a thread block of its own, and the bits stay the same. A second launch then
+// adds them, from scratch of [rows][spans][kOctets].
+struct RowSpans {
+  static constexpr int kChannels = 384;
+  static constexpr int kOctets = 5;  // `next`'s ranks, and in the last one the dot product
+
+  static TWINMOE_SHARED int count(int width) { return ceil_div(width, kChannels); }
+
+  // 0 where the rows alone fill a GPU, or are too short to repay a launch.
+  static int64_t scratch_octets(int rows, int width) {
+    constexpr int kMostRows = 1 << 14, kMostBytes = 8 << 20;
+    const int64_t octets = int64_t{rows} * count(width) * kOctets;
+    return count(width) > 2 && rows <= kMostRows && octets * sizeof(Octet) <= kMostBytes ? octets
+                                                                                         : 0;
+  }
+};
+
 // For each row, values = source + ranked x B^T, where the rank may be 0.
 struct AdaptedRows {
   enum Then {
@@ -65,6 +83,7 @@ struct AdaptedRows {
   RowView inner{};   // down's inputs, or their gradient without the routing weight
   // Takes the result to a rank, if it has one: `inner` by down's A, or `target` by `b`.
   gemm::FactorProduct next{};
+  Octet* span_sums = nullptr;  // scratch for a GPU, or null; see `RowSpans`
 
   // The rest is for `kDifferentiate`. A routing weight's gradient is dy . (a W^T + bias) =
   // (dy W) . a + dy . bias, so down's output need not have been kept.
@@ -127,13 +146,17 @@ struct AdaptedRowsLaunch {
   static constexpr char kName[] = "adapted_rows";
   static constexpr int kThreads = 256, kSharedBytes = 71 << 10;
   static constexpr int kRows = 32, kChannels = 128;  // of a tile
-  static constexpr int kRanks =
-      32;  // the most that it sums for `next`, or with B half for each part
+  // After those bytes, unless it only stores: the rows' sums so far.
+  static constexpr int kTotalsBytes = kRows * RowSpans::kOctets * sizeof(Octet);
+  // The most that it sums for `next`, or with B half for each part.
+  static constexpr int kRanks = (RowSpans::kOctets - 1) * kOctet;
 
   LaunchConfig config;
   AdaptedRows rows;
-  int turns;       // the thread blocks that divide a block's rows
-  bool with_next;  // or else that has a launch of its own
+  int turns;                // the thread blocks that divide a block's rows
+  int channels;             // of a thread block
+  bool with_next;           // or else that has a launch of its own
+  bool adds_spans = false;  // and does nothing else
 };
 
 void launch(const Launcher& launcher, const AdaptedRowsLaunch& planned);

@@ -113,11 +113,18 @@ class Backward : SortedLayer {
     return {{data, Dtype::kBfloat16}, width};
   }
 
+  BlockShape choose_blocks() const {
+    using namespace gemm::backward;
+    const bool few = layer.grouped() && layer.likely_slots() <= kFewRows * layer.routing.experts;
+    return few && suits_few_rows(layer.up) && suits_few_rows(layer.last()) ? kFewRowsShape
+                                                                           : kBlockShape;
+  }
+
   void sort() {
-    constexpr BlockShape kShape = gemm::backward::kBlockShape;
+    const BlockShape shape = choose_blocks();
     const int slots = layer.slots(), experts = layer.routing.experts;
     max_blocks =
-        layer.grouped() ? std::min(slots, slots / kShape.capacity + experts) : kShape.count(slots);
+        layer.grouped() ? std::min(slots, slots / shape.capacity + experts) : shape.count(slots);
     if (layer.grouped()) {
       scratch_.take(grouping.block_count, 1);
       scratch_.take(grouping.blocks, max_blocks + 1);
@@ -125,11 +132,11 @@ class Backward : SortedLayer {
       scratch_.take(grouping.row_weights, layer.weighted ? slots : 0);
       for (int** array : {&grouping.row_tokens, &grouping.row_slots, &grouping.slot_rows})
         scratch_.take(*array, layer.routed ? slots : 0);
-      steps.add(SortRows{{layer.routing, slots, kShape, grouping, {}}, layer.batches});
+      steps.add(SortRows{{layer.routing, slots, shape, grouping, {}}, layer.batches});
     } else {
       grouping.row_weights = const_cast<float*>(layer.routing.weights.as<float>());
     }
-    blocks = {grouping.block_count, grouping.blocks, slots, kShape};
+    blocks = {grouping.block_count, grouping.blocks, slots, shape};
   }
 
   void clear_unused(RowView rows) {
@@ -170,6 +177,7 @@ class Backward : SortedLayer {
                   dv = take(layer.slots(), lora.down.rank());
     AdaptedRows rows = adapted(saved(), lora.up, AdaptedRows::kDifferentiate);
     rows.target = dz, rows.inner = da, rows.next = to_rank(dz, lora.up.b, du);
+    scratch_.take(rows.span_sums, RowSpans::scratch_octets(layer.slots(), layer.intermediate()));
     // Without LoRA, the forward pass has marked what was clamped; see `Projection::to_save`.
     rows.cut_off = lora.up.rank() ? layer.activation.limit : FLT_MAX;
     rows.keeps_inputs = lora.down.rank() > 0;
@@ -243,7 +251,7 @@ Steps adapt_up(const LayerProblem& problem, const Workspace& workspace, RowBlock
   const RowView x = rows.of_tokens(problem.x, problem.hidden());
   rows.steps.add(rows.to_rank(x, up.a, rows.ranked(up), rows.weights_of(/*inputs=*/true)));
   AdaptedRows activate = rows.adapted(rows.saved(), up, AdaptedRows::kActivate);
-  activate.inner = activated, activate.next = to_down;
+  activate.inner = activated, activate.next = to_down, activate.span_sums = workspace.span_sums;
   rows.steps.add(activate);
   return rows.steps;
 }

@@ -40,7 +40,8 @@ struct StepPlanner {
     if (gemm.max_blocks == 0) return;
     const int bits = code_bits(gemm.matrix.format, gemm.matrix.codes.dtype);
     const bool wgmma = device.has_wgmma && bits <= kMaxWgmmaBits;
-    const Geometry geometry = wgmma ? sm90_geometry(bits) : sm80_geometry(bits);
+    const bool few_rows = wgmma && gemm.blocks.shape.capacity == kFewRowsShape.capacity;
+    const Geometry geometry = wgmma ? sm90_geometry(bits, few_rows) : sm80_geometry(bits);
     const int tiles = ceil_div(gemm.matrix.columns, geometry.columns());
     gpu::LaunchConfig config{{}, geometry.warps() * kLanes};
     if (wgmma) {
@@ -50,13 +51,13 @@ struct StepPlanner {
       }
       config.grid.x = std::min(device.sms, gemm.max_blocks * tiles);
       config.threads += geometry.kLoadingThreads;
-      config.shared_bytes = kBarrierBytes + sm90_stages(bits) * geometry.stage_bytes();
+      config.shared_bytes = kBarrierBytes + sm90_stages(geometry) * geometry.stage_bytes();
     } else {
       config.grid.x =
           gemm.max_blocks * tiles * ceil_div(gemm.blocks.shape.capacity, geometry.tokens);
       config.shared_bytes = sm80_stages(bits) * geometry.stage_bytes();
     }
-    launches.push_back(gemm::BackwardLaunch{config, gemm, wgmma});
+    launches.push_back(gemm::BackwardLaunch{config, gemm, wgmma, few_rows});
   }
 
   void operator()(const gemm::FactorCopy& copy) const {
@@ -96,16 +97,23 @@ struct StepPlanner {
     if (rows.max_blocks == 0) return;
     using Adapted = gpu::AdaptedRowsLaunch;
     const int turns = count_turns(rows.blocks, rows.max_blocks, Adapted::kRows);
-    gpu::Grid grid{rows.max_blocks * turns};
-    if (rows.then == AdaptedRows::kStore) {  // which sums nothing along a row
-      grid.y = std::min(ceil_div(rows.source.width, Adapted::kChannels),
-                        ceil_div(6 * device.sms, grid.x));
-    }
     const gemm::Factor& factor = rows.next.factor;
     const int most = factor.is_b ? Adapted::kRanks / 2 : Adapted::kRanks;
     const bool with_next = factor.rank() && std::max(factor.ranks[0], factor.ranks[1]) <= most;
-    launches.push_back(
-        Adapted{{grid, Adapted::kThreads, Adapted::kSharedBytes}, rows, turns, with_next});
+    const bool stores = rows.then == AdaptedRows::kStore;  // and sums nothing along a row
+    const int blocks = rows.max_blocks * turns, width = rows.source.width;
+    const int channels =
+        stores ? round_up(ceil_div(width, ceil_div(6 * device.sms, blocks)), Adapted::kChannels)
+        : rows.span_sums ? RowSpans::kChannels
+                         : width;
+    const gpu::LaunchConfig config{{blocks, ceil_div(width, channels)},
+                                   Adapted::kThreads,
+                                   Adapted::kSharedBytes + (stores ? 0 : Adapted::kTotalsBytes)};
+    launches.push_back(Adapted{config, rows, turns, channels, with_next});
+    if (!stores && channels < width && (with_next || rows.row_weights)) {
+      launches.push_back(Adapted{
+          {{blocks}, Adapted::kThreads}, rows, turns, channels, with_next, /*adds_spans=*/true});
+    }
     if (factor.rank() && !with_next) (*this)(rows.next);
   }
 

@@ -16,6 +16,7 @@
 //   activated        [rows][intermediate]            up GEMM               down GEMM
 //   slot_hidden      [1 or 2][rows][hidden]          a sorted copy of x    up GEMM
 //                                                    then down GEMM        combine
+//   span_sums        see layer/adapted_rows.h        LoRA's activation     its second launch
 //   lora             factors that are not loadable   their copies          LoRA's products
 //
 // There is room for a row for every slot; see tokens/grouping.h.
@@ -26,6 +27,7 @@
 #include "common/scratch.h"
 #include "gemm/projection.h"
 #include "gemm/stream_k.h"
+#include "layer/adapted_rows.h"
 #include "layer/tiling.h"
 #include "tokens/to_float16.h"
 
@@ -49,6 +51,7 @@ struct Workspace : Scratch {
   uint16_t* copied_x;
   uint16_t* activated;
   uint16_t* slot_hidden;
+  Octet* span_sums = nullptr;
   Lora lora;
 
   Workspace(const LayerProblem& problem, bool has_wgmma)
@@ -99,7 +102,9 @@ struct Workspace : Scratch {
     take(activated, rows * problem.intermediate());
     const int copies = tiling.gate_beside_up ? 2 : problem.routed || problem.up.reordered;
     take(slot_hidden, copies * rows * problem.hidden());
-    if (problem.lora.rank()) lora = problem.lora.as_loadable(*this, problem.routing.experts);
+    if (!problem.lora.rank()) return;
+    take(span_sums, RowSpans::scratch_octets(rows, problem.intermediate()));
+    lora = problem.lora.as_loadable(*this, problem.routing.experts);
   }
 
   // Where a GEMM's group sums lie, if it takes any. They borrow an array that is idle meanwhile:

@@ -131,9 +131,9 @@ __device__ __forceinline__ void load_ranks(const BackwardGemm& gemm, RowBlock bl
                            gemm.ranked.values.as<Bfloat16>() + row + column,
                            column < gemm.ranked.width);
   }
-  const unsigned octet = thread % kOctets;
 #pragma unroll 1
-  for (unsigned rank = thread / kOctets; rank < kMmaK; rank += kThreads / kOctets) {
+  for (unsigned index = thread; index < kMmaK * kOctets; index += kThreads) {
+    const unsigned rank = index / kOctets, octet = index % kOctets;
     const char* const source =
         gemm.a.find<false>(block.expert, first + rank, (tile * kOctets + octet) * kOctet);
     ptx::cp_async_zfill_if(true, stage + G.codes() + (rank * kOctets + (octet ^ rank % 8)) * 16,

@@ -56,8 +56,22 @@ struct Geometry {
 
 constexpr BlockShape kBlockShape{176, 16};
 
+// Up to a mean of `kFewRows`, 4-bit weights wait for their dequantizing and not for the tensor
+// cores. Shorter blocks then leave the registers for a third warpgroup of consumers.
+constexpr int kFewRows = 48;
+constexpr BlockShape kFewRowsShape{80, 16};
+
+// Its tile of 384 columns must hold whole groups, whose scales one pass of the producers loads.
+inline bool suits_few_rows(const PackedMatrix& matrix) {
+  return code_bits(matrix.format, matrix.codes.dtype) == 4 && matrix.scales.element_bytes() <= 2 &&
+         (matrix.groups == 1 || 1 << matrix.group_shift <= kLongGroup);
+}
+
 constexpr Geometry sm80_geometry(int bits) { return {bits, 2, 64}; }
-constexpr Geometry sm90_geometry(int bits) { return {bits, 4, kBlockShape.capacity}; }
+constexpr Geometry sm90_geometry(int bits, bool few_rows) {
+  return few_rows ? Geometry{bits, 6, kFewRowsShape.capacity}
+                  : Geometry{bits, 4, kBlockShape.capacity};
+}
 
 // For two thread blocks in an A100's SM, and one in sm_89's.
 constexpr int sm80_stages(int bits) {
@@ -66,7 +80,7 @@ constexpr int sm80_stages(int bits) {
 
 constexpr int kMaxWgmmaBits = 16;    // float32 weights would leave it only two stages
 constexpr int kBarrierBytes = 1024;  // before the sm90 kernel's stages
-constexpr int sm90_stages(int bits) { return sm90_geometry(bits).stages(226 << 10); }
+constexpr int sm90_stages(Geometry geometry) { return geometry.stages(226 << 10); }
 
 }  // namespace backward
 
@@ -75,7 +89,7 @@ struct BackwardLaunch {
 
   gpu::LaunchConfig config;
   BackwardGemm gemm;
-  bool wgmma;
+  bool wgmma, few_rows;
 };
 
 void launch(const gpu::Launcher& launcher, const BackwardLaunch& backward);

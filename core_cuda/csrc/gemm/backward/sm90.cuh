@@ -1,6 +1,6 @@
 // The backward GEMM for Hopper: persistent and warp-specialized, like the forward one. A producer
-// warpgroup fills a ring of stages, straight on across tiles. Two consumer warpgroups dequantize
-// into registers, which wgmma takes as its A operand.
+// warpgroup fills a ring of stages, straight on across tiles. Two or three consumer warpgroups
+// dequantize into registers, which wgmma takes as its A operand.
 #pragma once
 
 #include "gemm/backward/warp_tile.cuh"
@@ -8,10 +8,10 @@
 
 namespace twinmoe::gemm::backward {
 
-template <class Codec, bool Bfloat16Scales>
+template <class Codec, bool Bfloat16Scales, bool FewRows>
 class Sm90Pipeline {
-  static constexpr Geometry G = sm90_geometry(Codec::kBits);
-  static constexpr int kStages = sm90_stages(G.bits);
+  static constexpr Geometry G = sm90_geometry(Codec::kBits, FewRows);
+  static constexpr int kStages = sm90_stages(G);
 
   using Own = WarpTile<Codec, G, Bfloat16Scales>;
 
@@ -29,11 +29,12 @@ class Sm90Pipeline {
     __syncthreads();
     ptx::pdl_wait_and_trigger();
     const int warp = uniform(threadIdx.x / kLanes);
+    // Of 384 x 168 registers, or of 512 x 128.
     if (warp < G.warps()) {
-      ptx::setmaxnreg_inc<232>();
+      ptx::setmaxnreg_inc<FewRows ? 160 : 232>();
       for_each_tile</*Consumes=*/true>(warp);
     } else {
-      ptx::setmaxnreg_dec<40>();
+      ptx::setmaxnreg_dec<FewRows ? 32 : 40>();
       for_each_tile</*Consumes=*/false>(warp);
       ptx::cp_async_commit();
       ptx::cp_async_wait<0>();
@@ -174,10 +175,10 @@ class Sm90Pipeline {
   int stage_ = 0, phase_ = 0;
 };
 
-template <class Codec, bool Bfloat16Scales>
-__global__ void __launch_bounds__(Sm90Pipeline<Codec, Bfloat16Scales>::kThreads, 1)
+template <class Codec, bool Bfloat16Scales, bool FewRows>
+__global__ void __launch_bounds__(Sm90Pipeline<Codec, Bfloat16Scales, FewRows>::kThreads, 1)
     sm90_kernel(const __grid_constant__ BackwardGemm gemm) {
-  if constexpr (ptx::kHasWgmma) Sm90Pipeline<Codec, Bfloat16Scales>(gemm).run();
+  if constexpr (ptx::kHasWgmma) Sm90Pipeline<Codec, Bfloat16Scales, FewRows>(gemm).run();
 }
 
 }  // namespace twinmoe::gemm::backward
