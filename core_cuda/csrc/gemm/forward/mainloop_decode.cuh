@@ -21,6 +21,8 @@ __device__ __forceinline__ typename Ctx::AccScales run_decode_mainloop(const Ctx
   using Weights = StageWeights<Ctx>;
   using T = typename Ctx::T;
   constexpr int kFragsPerScale = frags_per_scale(How);
+  const bool is_sm100 = ptx::has_clusters() && !ptx::kHasWgmma;
+  const bool short_of_registers = Ctx::Codec::kBits == 8 || (Ctx::Codec::kZeroPoints && is_sm100);
   const bool gathers = context.gathers();
   // Which row of which of its four matrices this lane addresses for ldmatrix.
   const unsigned token = gathers ? context.warp : unsigned(context.lane) % 8;
@@ -41,8 +43,8 @@ __device__ __forceinline__ typename Ctx::AccScales run_decode_mainloop(const Ctx
     AccFragment unscaled[FragsN];
 #pragma unroll
     for (int k = 0; k < Weights::kFragsK; ++k) {
-      // Or ptxas would dequantize both atoms first, and spill.
-      if (Ctx::Codec::kBits == 8 && FragsN > 1 && k == kAtom / kMmaK) __syncwarp();
+      // Or ptxas would dequantize the whole k-tile first, and spill.
+      if (short_of_registers && FragsN > 1 && k == Weights::kFragsK / 2) __syncwarp();
 #pragma unroll
       for (int n = 0; n < FragsN && k % 2 == 0; ++n) {
         ptx::ldmatrix(inputs[n], row + n * Ctx::kFragNBytes + k / 4 * Ctx::kSwizzleAtomBytes +
