@@ -36,6 +36,7 @@ def _reloaded(rank, world, folder, prompts, options):
     ("family", "format"),
     [
         ("qwen3_moe", "gptq-int4"),
+        ("qwen3_moe", "ct-int4"),  # whose last tensor comes after vLLM has counted enough
         ("qwen3_moe", "ct-nvfp4"),
         ("deepseek_v3", "fp8-block"),
         ("gpt_oss", "mxfp4"),
@@ -231,7 +232,8 @@ def _as_a_large_batch(rank, world, folder, prompts, options):
     ("family", "format"), [("qwen3_moe", "fp8-block"), ("mixtral", "ct-fp8-row")]
 )
 def test_large_batches_take_an_fp8_checkpoints_activations(engine, generated, family, format):
-    model = generated(family, format)
+    """With one MoE layer, since FP8's error can change what a second one's router chooses."""
+    model = generated(family, format, **({"num_hidden_layers": 1} if family == "mixtral" else {}))
     (got,) = engine(_as_a_large_batch, model.folder, model.prompts, {})
     model.check_fp8(got)
 

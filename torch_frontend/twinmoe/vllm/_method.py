@@ -135,7 +135,7 @@ def _blanking(load: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(load)
     def blank_and_load(layer: Any, param: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if layer.quant_method.is_packed and not param.is_meta:
+        if layer.quant_method.is_packed and not param.is_meta and _weights.find_parameters(layer):
             layer.quant_method.is_packed = False
             _weights.blank_parameters(layer)
         return load(layer, param, *args, **kwargs)

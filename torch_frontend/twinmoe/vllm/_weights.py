@@ -14,7 +14,7 @@ from twinmoe.vllm._seam import misfit
 from twinmoe.vllm._support import Activation
 
 # The field of `QuantizedMatrix` that each becomes. Activations keep their 16 bits, so their scales
-# have none.
+# have none. Those without one stay on the layer, as a reload may send them after it is packed.
 _FIELDS = {
     **dict.fromkeys(["weight", "weight_packed", "qweight"], "codes"),
     **dict.fromkeys(["weight_scale", "weight_scale_inv", "scales"], "scales"),
@@ -29,15 +29,16 @@ _GLOBAL_FIELDS = {"global_scale", "global_divisor"}
 _MAX_GLOBAL_SCALE = 2.0**16
 
 
-def find_parameters(layer: Any) -> dict[str, tuple[str, str | None]]:
-    """The matrix and the field of each of the checkpoint's parameters."""
+def find_parameters(layer: Any) -> dict[str, tuple[str, str]]:
+    """The matrix and the field of each parameter that is still to be packed."""
     found = {}
     for name, _ in layer.named_parameters(recurse=False):
         matrix, _, kind = name.partition("_")
         if matrix in ("w13", "w2"):
             if kind not in _FIELDS:
                 raise misfit(f"its experts have a parameter {name}")
-            found[name] = matrix, _FIELDS[kind]
+            if field := _FIELDS[kind]:
+                found[name] = matrix, field
     return found
 
 
@@ -49,11 +50,11 @@ def blank_parameters(layer: Any) -> None:
     for name, (_, field) in find_parameters(layer).items():
         if field in _GLOBAL_FIELDS:
             getattr(layer, name).data.fill_(torch.nan)
-        elif field and is_padded:
+        elif is_padded:
             getattr(layer, name).data.zero_()
 
 
-def _is_usable(field: str | None, tensor: Tensor, format: str) -> bool:
+def _is_usable(field: str, tensor: Tensor, format: str) -> bool:
     if field == "global_scale":
         return bool((tensor.abs() <= _MAX_GLOBAL_SCALE).all())
     if field == "global_divisor":
@@ -106,10 +107,8 @@ def take_experts(layer: Any, scheme: Scheme, activation: Activation) -> tm.Exper
         tensor = getattr(layer, name).data
         delattr(layer, name)
         # GPTQ's method makes zero points and biases whether or not they mean anything.
-        if (
-            field is None
-            or (field == "zeros" and not scheme.format.endswith("_asym"))
-            or (field == "bias" and not moe.has_bias and name not in layer._loaded_expert_biases)
+        if (field == "zeros" and not scheme.format.endswith("_asym")) or (
+            field == "bias" and not moe.has_bias and name not in layer._loaded_expert_biases
         ):
             continue
         if matrix == "w2":
