@@ -36,6 +36,8 @@ def call(
 class Target:
     """The host's memory, for `_checkpoints.loading`."""
 
+    chunk_factor = 1
+
     def stage(self, shape: tuple[int, ...], dtype: str) -> Host:
         return np.empty(shape, dtype)
 

@@ -15,7 +15,7 @@ from twinmoe._weights.packing import Stored
 
 # A chunk exists twice on the host, one being read while the other is used, and on the device once
 # as uploaded and once packed.
-CHUNK_BYTES = 2**27
+CHUNK_BYTES = 2**26
 _READ_THREADS = 8
 _TASK_BYTES = 2**22
 
@@ -32,10 +32,10 @@ def count_bytes(experts: list[Projections]) -> int:
     )
 
 
-def _choose_step(experts: list[Projections]) -> int:
+def _choose_step(experts: list[Projections], limit: int) -> int:
     """Prefers equal chunks, since JAX compiles for each size."""
     count = len(experts)
-    most = min(max(CHUNK_BYTES * count // count_bytes(experts), 1), count)
+    most = min(max(limit * count // count_bytes(experts), 1), count)
     return next((step for step in range(most, most // 2, -1) if count % step == 0), most)
 
 
@@ -57,12 +57,14 @@ def _list_reads(batch: list[Projections], chunk: Chunk) -> Iterator[tuple[Any, N
                     yield own, buffer[start : start + len(own)]
 
 
-def read_chunks(experts: list[Projections], stage: Stage = np.empty) -> Iterator[Chunk]:
+def read_chunks(
+    experts: list[Projections], stage: Stage = np.empty, factor: int = 1
+) -> Iterator[Chunk]:
     """Yields the projections of consecutive experts. Asking for more frees a chunk for reuse.
 
-    `stage` makes a host buffer of a shape and a dtype.
+    `stage` makes a host buffer of a shape and a dtype, and `factor` multiplies a chunk's size.
     """
-    step = _choose_step(experts)
+    step = _choose_step(experts, factor * CHUNK_BYTES)
     batches = [experts[start : start + step] for start in range(0, len(experts), step)]
     buffers = [_allocate(experts[0], step, stage) for _ in batches[:2]]
     with ThreadPoolExecutor(_READ_THREADS) as pool:

@@ -106,7 +106,7 @@ def pack_chunks(
 ) -> Iterator[Experts[Array]]:
     """Consecutive runs of the experts. Each must be written before the next is asked for."""
     start = 0
-    for chunk in read_chunks(experts.projections, target.stage):
+    for chunk in read_chunks(experts.projections, target.stage, target.chunk_factor):
         part = _pack_chunk(call, target, experts, chunk)
         own = experts.take(range(start, start := start + part.num_experts))
         advance(count_bytes(own.projections))

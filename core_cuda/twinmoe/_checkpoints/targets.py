@@ -13,6 +13,8 @@ from twinmoe._weights.trees import map_arrays
 class Target(Protocol[Array]):
     """One device of one framework."""
 
+    chunk_factor: int  # its chunks are so many times `CHUNK_BYTES`
+
     def stage(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         """An empty host array of the kind that uploads fastest."""
 

@@ -74,6 +74,8 @@ def _update(wholes: Any, parts: Any, start: tuple[int, ...], on_cpu: bool) -> An
 class Target:
     """See `targets.Target`. Without a device, arrays stay uncommitted, like JAX's own."""
 
+    chunk_factor = 2  # each chunk costs JAX milliseconds of dispatching
+
     def __init__(self, device: Any) -> None:
         self.device = _find_device(device)
 

@@ -51,6 +51,8 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 class Target:
     """See `_checkpoints.targets.Target`."""
 
+    chunk_factor = 1
+
     def __init__(self, device: Device) -> None:
         self.device = _find_device(device)
 
