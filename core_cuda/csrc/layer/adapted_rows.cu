@@ -7,6 +7,7 @@
 
 #include "common/fragments.cuh"
 #include "common/launch.cuh"
+#include "ptx/sm90.cuh"
 #include "ptx/transpose.cuh"
 
 namespace twinmoe::gpu {
@@ -274,9 +275,12 @@ class Walk {
 };
 
 // Along the grid's x come a block's turns, which share its factors in L2, and then the blocks.
-// Those along y divide the channels.
+// Those along y divide the channels. On Blackwell the derivative needs over 128 registers.
 template <AdaptedRows::Then Then>
-__global__ void __launch_bounds__(Launch::kThreads, Then == kStore ? 3 : 2)
+__global__ void __launch_bounds__(Launch::kThreads,
+                                  Then == kStore                                       ? 3
+                                  : Then == kDifferentiate && ptx::kArchitecture >= 10 ? 1
+                                                                                       : 2)
     adapted_kernel(const __grid_constant__ AdaptedRows rows, unsigned turns, int channels,
                    bool with_next) {
   const auto stages = reinterpret_cast<Stage*>(ptx::pinned_shared_memory());
