@@ -295,6 +295,7 @@ __global__ void __launch_bounds__(Launch::kThreads,
   }
 }
 
+// The second launch of `RowSpans`. Its grid is the first one's along x.
 __global__ void __launch_bounds__(Launch::kThreads)
     add_spans_kernel(const __grid_constant__ AdaptedRows rows, unsigned turns, bool with_next) {
   const int index = blockIdx.x / turns, octet = threadIdx.x % kRowThreads;

@@ -53,7 +53,7 @@ void plan_runs(forward::Arguments& arguments, const Variant& variant, int blocks
   const PackedMatrix& matrix = arguments.projection.matrix;
   const int tiles_m = ceil_div(matrix.rows, variant.tile.outputs() * variant.cluster());
   int& run = arguments.run_length;
-  const int waves = variant.tile.decode() ? 5 : 8;
+  const int waves = variant.tile.decode() ? 5 : 8;  // decode tiles cost alike, and need fewer
   run = std::clamp<int64_t>(int64_t{blocks} * tiles_m / (waves * workers), 1,
                             ceil_div(16, matrix.atoms()));
   // The FP8 kernel looks its tiles up ahead, and a cluster that combines has only one panel.

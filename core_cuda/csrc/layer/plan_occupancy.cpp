@@ -40,6 +40,7 @@ class DecodeOccupancy {
       if (const int cluster = combining_cluster(partitions); cluster > 1)
         return {matrix.panels(), partition_bytes(device_, partitions), /*slices=*/1, cluster,
                 /*combines=*/true};
+      // Where there is an SM for each tile, sharing one would only slow both.
       if (starts_op() && per_sm < kMaxPartitions)
         return {workers(partitions), limit_to(per_sm == 1 ? 1 : 3)};
       return {workers(partitions), partition_bytes(device_, partitions)};

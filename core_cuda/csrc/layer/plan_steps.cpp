@@ -23,6 +23,14 @@ BlockShape balance_waves(int rows, int tiles, int sms) {
   return best;
 }
 
+// The channels of a row that one thread block takes, where `blocks` of them divide the rows.
+int share_channels(const AdaptedRows& rows, int blocks, int sms) {
+  const int width = rows.source.width;
+  if (rows.then != AdaptedRows::kStore) return rows.span_sums ? RowSpans::kChannels : width;
+  // That sums nothing along a row, so any share will do that fills the GPU.
+  return round_up(ceil_div(width, ceil_div(6 * sms, blocks)), gpu::AdaptedRowsLaunch::kChannels);
+}
+
 struct StepPlanner {
   const gpu::Device& device;
   Plan& launches;
@@ -100,12 +108,9 @@ struct StepPlanner {
     const gemm::Factor& factor = rows.next.factor;
     const int most = factor.is_b ? Adapted::kRanks / 2 : Adapted::kRanks;
     const bool with_next = factor.rank() && std::max(factor.ranks[0], factor.ranks[1]) <= most;
-    const bool stores = rows.then == AdaptedRows::kStore;  // and sums nothing along a row
+    const bool stores = rows.then == AdaptedRows::kStore;
     const int blocks = rows.max_blocks * turns, width = rows.source.width;
-    const int channels =
-        stores ? round_up(ceil_div(width, ceil_div(6 * device.sms, blocks)), Adapted::kChannels)
-        : rows.span_sums ? RowSpans::kChannels
-                         : width;
+    const int channels = share_channels(rows, blocks, device.sms);
     const gpu::LaunchConfig config{{blocks, ceil_div(width, channels)},
                                    Adapted::kThreads,
                                    Adapted::kSharedBytes + (stores ? 0 : Adapted::kTotalsBytes)};
